@@ -1,0 +1,44 @@
+"""The softcap: from a logit to the value that the softmax sees, short of the gain."""
+
+import triton
+import triton.language as tl
+
+from .numerics import LOG2_E, reciprocal
+
+
+@triton.jit
+def squashed(x, objective):
+    """`tanh(squash * x)` under a softcap, otherwise `x`."""
+    if objective.squash is not None:
+        # Not tanh.approx: its 11 bits, times a cap of 30, would move a probability by 1.5%.
+        y = x * (objective.squash * (2 * LOG2_E))
+        far = 1.0 - 2.0 * reciprocal(1.0 + tl.exp2(y))
+        # That form cancels near zero, where a large cap puts every logit. Below |squash * x| = 1/8
+        # three terms of the series are exact in fp32.
+        unit: tl.constexpr = 0.5 / LOG2_E
+        square = y * y
+        near = y * (unit + square * (-(unit**3) / 3 + square * (2 * unit**5 / 15)))
+        x = tl.where(square < (0.125 / unit) ** 2, near, far)
+    return x
+
+
+@triton.jit
+def steepest_slope(objective):
+    """The derivative of a scaled logit at zero. Without a softcap it is the same everywhere."""
+    slope = objective.gain
+    if objective.squash is not None:
+        slope = slope * objective.squash
+    return slope
+
+
+@triton.jit
+def flattened(gradient, u, objective):
+    """A gradient at the steepest slope, brought to the slope at the squashed logit `u`."""
+    if objective.squash is not None:
+        gradient = gradient * (1.0 - u * u)
+    return gradient
+
+
+@triton.jit
+def exponential(centred, objective):
+    return tl.exp2(centred * (objective.gain * LOG2_E))
