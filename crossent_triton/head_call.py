@@ -1,0 +1,57 @@
+"""Computing a loss inside a head's own `__call__`, where FSDP has gathered its parameters."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .dtensor import is_dtensor, placements
+
+
+@contextlib.contextmanager
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    own = module.__dict__.get(name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, own) if own is not None else delattr(module, name)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def plain(value: Any) -> Any:
+    """Results without DTensors, as a tensor-parallel layer's are."""
+    if isinstance(value, tuple):
+        fields = [plain(each) for each in value]
+        return type(value)(*fields) if hasattr(value, "_fields") else tuple(fields)
+    return value.full_tensor() if is_dtensor(value) else value
+
+
+def inside_call(head: nn.Module, hidden: Tensor, score: Callable[[Tensor], Any]) -> Any:
+    """`score(hidden)`, which returns a loss or `(loss, stats)`, run where the head's `forward` would be."""
+    if not has_hooks(head):
+        return score(hidden)
+    found = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        result = plain(score(hidden))
+        loss, *stats = result if isinstance(result, tuple) else (result,)
+        # The head's hooks expect logits, and FSDP gathers the parameters for backward when their gradient
+        # arrives. So they get logits of no tokens, which the loss's gradient has to wait for.
+        loss = loss.clone()
+        found.extend((loss, *stats))
+        logits = loss.sum().expand(0, 1)
+        if not is_dtensor(head.weight):  # type: ignore[arg-type]
+            return logits
+        mesh = head.weight.device_mesh  # type: ignore[union-attr]
+        return torch.distributed.tensor.DTensor.from_local(logits, mesh, placements([1] * mesh.ndim))
+
+    with replaced(head, "forward", forward):
+        logits = head(hidden)
+    loss = found[0] + (logits.to_local() if is_dtensor(logits) else logits).sum()
+    return (loss, found[1]) if len(found) > 1 else loss

@@ -1,0 +1,86 @@
+"""From checked arguments to results: rows of logits take the guessing route or the stateless one."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import stateless
+from .backend import kernels
+from .checks import check_label_range
+from .guessing import Guessed, can_guess
+from .kernels.arguments import Gradients, Guess, Normalizer, PerToken, Upstream
+from .kernels.tiling import NARROW_CLASSES
+from .layout import as_rows, overlaps_itself, with_adjacent_classes
+from .modes import has_saved_tensor_hooks, is_plain_eager
+from .request import Request, TokenStats, accumulator_dtype, new_results, packed, shaped
+
+
+class RowLoss(NamedTuple):
+    """The reduced cross-entropy of (logits, target, weight), as `guessing.Loss`."""
+
+    request: Request
+    normalizer: Normalizer
+
+    def sweep(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess, checking: bool) -> PerToken:
+        # The denominator is known before the sweep, so the tokens' weights are not needed.
+        results = new_results(tensors[0], tensors[0].shape[:-1].numel(), self.request._replace(reduction="sum"))
+        kernels().sweep(
+            stateless.batch_of(*tensors), self.request.objective, extras=self.request.extras, results=results,
+            upstream=upstream, gradients=Gradients(gradient), guess=guess, checking=checking,
+        )  # fmt: skip
+        return results
+
+    def first_pass(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> tuple[Tensor, ...]:
+        batch, ignore_index = stateless.batch_of(*tensors), self.request.objective.ignore_index
+        normalizer = 1.0 if self.request.reduction == "sum" else self.normalizer
+        if batch.labels is not None:
+            check_label_range(batch.labels, batch.logits.shape[-1], ignore_index)
+        elif normalizer is None:
+            normalizer = float(batch.logits.shape[:-1].numel())
+        kernels().prepare(upstream.denominator, guess, normalizer, batch, ignore_index)
+        results = self.sweep(tensors, upstream, gradient, guess, checking=False)
+        loss = torch.empty_like(upstream.denominator)
+        kernels().reduce(loss, results.loss, upstream.denominator)
+        return (loss, *results[2:]) if self.request.stats else (loss,)
+
+    def check(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> None:
+        self.sweep(tensors, upstream, gradient, guess, checking=True)
+
+    def native(self, tensors: Any) -> Tensor:
+        return stateless.native_loss(*tensors, self.normalizer, self.request)  # type: ignore[call-arg]
+
+
+def normalizer_tensor(normalizer: Normalizer, like: Tensor) -> Tensor | None:
+    if normalizer is None or isinstance(normalizer, Tensor):
+        return normalizer
+    return torch.scalar_tensor(normalizer, dtype=accumulator_dtype(like), device=like.device)
+
+
+def score_rows(
+    logits: Tensor,
+    target: Tensor,
+    request: Request,
+    first_class: Tensor | None,
+    weight: Tensor | None = None,
+    normalizer: Normalizer = None,
+    inplace: bool = False,
+) -> tuple[Tensor, TokenStats | None]:
+    """The classes are on the last dimension of `logits`, and of a target of probabilities."""
+    rows = with_adjacent_classes(as_rows(logits))
+    if target.is_floating_point():
+        target = with_adjacent_classes(target.reshape(rows.shape))
+    else:
+        target = target.flatten().contiguous()
+    weight = None if weight is None else weight.contiguous()
+    # Wherever overwriting would not be safe, or could not be seen, the gradient gets a buffer of its own.
+    inplace = inplace and is_plain_eager(rows) and not has_saved_tensor_hooks() and not overlaps_itself(rows)
+
+    # Narrow rows come by the million, too many for one program to count before the sweep.
+    scalar = request.reduced and request.group is None and not inplace
+    if scalar and can_guess(rows, target) and rows.shape[-1] > NARROW_CLASSES and rows.numel():
+        outputs = Guessed.apply(RowLoss(request, normalizer), rows.shape[-1], rows, target, weight)
+    else:
+        normalizer = normalizer_tensor(normalizer, rows)
+        outputs = stateless.run(rows, target, weight, normalizer, first_class, *packed(request), inplace)
+    return shaped(outputs, logits.shape[:-1], request)
