@@ -73,6 +73,9 @@ class BinaryLoss(NamedTuple):
 
     reduction: str
 
+    def new_gradient(self, logits: Tensor) -> Tensor:
+        return logits.new_empty(logits.shape)
+
     def first_pass(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> tuple[Tensor, ...]:
         kernels().prepare(upstream.denominator, guess, divisor(tensors[0], self.reduction))
         sums = sweep(*tensors, summed=True, upstream=upstream, gradients=Gradients(gradient), guess=guess)

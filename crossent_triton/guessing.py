@@ -12,7 +12,6 @@ from torch import Tensor
 from . import native
 from .backend import uses_kernels
 from .kernels.arguments import Guess, Upstream
-from .layout import gradient_like
 from .modes import has_saved_tensor_hooks, is_capturing, is_plain_eager
 
 # By device and number of classes, so that a model's different heads do not spoil each other's guess.
@@ -21,6 +20,9 @@ latest_guesses: dict[tuple[torch.device, int], Tensor] = {}
 
 class Loss(Protocol):
     """A scalar loss of some tensors, the first of which is the logits and alone needs a gradient."""
+
+    def new_gradient(self, logits: Tensor) -> Tensor:
+        """A buffer in the layout that the kernel writes."""
 
     def first_pass(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> tuple[Tensor, ...]:
         """Fill in the denominator and `guess.used`, and return the loss followed by any detached results."""
@@ -52,7 +54,7 @@ class Guessed(torch.autograd.Function):
         if latest is None:
             latest = latest_guesses[logits.device, key] = logits.new_ones(2, dtype=torch.float32)
         ctx.loss, ctx.guess, ctx.denominator = loss, Guess(latest, torch.empty_like(latest)), latest.new_empty(())
-        ctx.gradient = gradient_like(logits, same_offset=True)
+        ctx.gradient = loss.new_gradient(logits)
         outputs = loss.first_pass(tensors, Upstream(ctx.guess.used, ctx.denominator), ctx.gradient, ctx.guess)
         ctx.save_for_backward(*tensors)
         ctx.mark_non_differentiable(*outputs[1:])
@@ -70,7 +72,7 @@ class Guessed(torch.autograd.Function):
             (gradient,) = native.differentiable_gradients(lambda: ctx.loss.native(tensors), tensors, [True], upstream)
         else:
             if gradient is None:  # a second backward
-                gradient = gradient_like(tensors[0], same_offset=True)
+                gradient = ctx.loss.new_gradient(tensors[0])
                 ctx.guess.used.zero_()
             if upstream.data_ptr() % 16:  # Triton would compile another kernel, whose bits might differ
                 upstream = upstream.clone()

@@ -11,7 +11,7 @@ from .checks import check_label_range
 from .guessing import Guessed, can_guess
 from .kernels.arguments import Gradients, Guess, Normalizer, PerToken, Upstream
 from .kernels.tiling import NARROW_CLASSES
-from .layout import as_rows, overlaps_itself, with_adjacent_classes
+from .layout import as_rows, gradient_like, overlaps_itself, with_adjacent_classes
 from .modes import has_saved_tensor_hooks, is_plain_eager
 from .request import Request, TokenStats, accumulator_dtype, new_results, packed, shaped
 
@@ -21,6 +21,9 @@ class RowLoss(NamedTuple):
 
     request: Request
     normalizer: Normalizer
+
+    def new_gradient(self, logits: Tensor) -> Tensor:
+        return gradient_like(logits, same_offset=True)
 
     def sweep(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess, checking: bool) -> PerToken:
         # The denominator is known before the sweep, so the tokens' weights are not needed.

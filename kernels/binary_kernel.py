@@ -17,7 +17,8 @@ def load_broadcast(factor, start, offsets, mask):
     else:
         # Only the block's start is divided in 64 bits, which takes several times as long.
         index = (start % factor.period).to(tl.uint32) + offsets.to(tl.uint32)
-        values = tl.load(factor.tensor + index % factor.period // factor.repeat, mask)
+        index = index % tl.cast(factor.period, tl.uint32) // tl.cast(factor.repeat, tl.uint32)
+        values = tl.load(factor.tensor + index, mask)
     return widened(values)
 
 
@@ -39,7 +40,7 @@ def binary_tile(tile, inside, logits, targets, weight, pos_weight, losses, sums,
 
     # loss = positive * softplus(-x) + negative * softplus(x), arranged so that nothing cancels.
     positive, negative = boost * y, 1.0 - y
-    e = tl.exp2(-LOG2_E * tl.abs(x))
+    e = tl.exp2(tl.abs(x) * -LOG2_E)
     softened = log1p(e)
     loss = (positive + negative) * softened + tl.where(x < 0.0, -positive, negative) * x
     loss = w * tl.where(x == -INF, tl.where(y == 0.0, 0.0, INF - INF), loss)
