@@ -1,0 +1,71 @@
+"""Timing, peak memory, and the ceilings of this machine."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+# A guessed upstream gradient is acted on from the third step.
+WARM_UP = 3
+
+
+def use_interpreter_without_gpu() -> bool:
+    """Returns whether there is a GPU. Must come before the first use of Triton."""
+    if not ON_GPU:
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    return ON_GPU
+
+
+def milliseconds(call: Callable[[], Any], seconds: float = 0.25) -> dict[str, float]:
+    """Median and quartiles. Calls are queued back to back, so host time shows only where it starves the GPU."""
+    if not ON_GPU:
+        start = time.perf_counter()
+        call()
+        return dict.fromkeys(("median", "low", "high"), 1e3 * (time.perf_counter() - start))
+    for _ in range(WARM_UP):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+    repeats = min(max(int(seconds / (time.perf_counter() - start)), 3), 100)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    call()  # so that the first interval, too, starts with work in the queue
+    marks[0].record()
+    for mark in marks[1:]:
+        call()
+        mark.record()
+    torch.cuda.synchronize()
+    low, median, high = statistics.quantiles([a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)], method="inclusive")
+    return {"median": median, "low": low, "high": high}
+
+
+def peak_bytes(call: Callable[[], Any]) -> int:
+    """The most that the call has allocated at once, its results included."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    held = peak = 0
+    for event in sorted((each for each in events if each.name() == "[memory]"), key=lambda each: each.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def ceilings(tiny: bool) -> dict[str, float]:
+    source = torch.randn(2**12 if tiny else 2**28, device=DEVICE)
+    copy, side = torch.empty_like(source), 32 if tiny else 8192
+    a, b = torch.randn(2, side, side, device=DEVICE, dtype=torch.bfloat16)
+    return {
+        "copy_gb_per_s": 2 * source.nbytes / milliseconds(lambda: copy.copy_(source))["median"] / 1e6,
+        "matmul_tflops": 2 * side**3 / milliseconds(lambda: a @ b.t())["median"] / 1e9,
+    }
