@@ -4,6 +4,7 @@ Neither the logits nor the head are ever gathered. `torch.distributed.tensor` is
 touched unless the caller has imported it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -127,7 +128,7 @@ def global_denominator(
     if normalizer is not None:
         return divisor_of(normalizer, like)
     if target.is_floating_point():
-        return shape.numel()
+        return math.prod(shape)
     labels = whole(target).long()
     counted = labels != request.objective.ignore_index
     return (counted if weight is None else weight.to(like.dtype)[labels * counted] * counted).sum()

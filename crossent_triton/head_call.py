@@ -13,11 +13,14 @@ from .dtensor import is_dtensor, placements
 @contextlib.contextmanager
 def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     own = module.__dict__.get(name)
-    setattr(module, name, value)
+    module.__dict__[name] = value
     try:
         yield
     finally:
-        setattr(module, name, own) if own is not None else delattr(module, name)
+        if own is None:
+            module.__dict__.pop(name)
+        else:
+            module.__dict__[name] = own
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,9 +1,16 @@
 """Tensors of any shape as rows that the kernel can read where they lie, and gradients to match."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from .kernels.tiling import NARROW_CLASSES
+
+
+def token_count(rows: Tensor) -> int:
+    """Not `Size.numel`, which would tie a compiled graph to one count."""
+    return math.prod(rows.shape[:-1])
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -153,7 +153,7 @@ def slab_gradients(
     mass = kept * s.aimed_mass + each * s.spread_mass + 2 * objective.z_loss * (objective.gain * s.peak + log_total)
     a = (at_loss * mass - at_log_probs * s.picked_mass + at_logsumexp)[:, None]
     if upstream.entropy is not None:
-        a = a - (at_entropy * objective.gain)[:, None] * (centred - (s.moment / s.total)[:, None]).clamp_(min=-1e30)
+        a = a - (at_entropy * objective.gain)[:, None] * (centred - (s.moment / s.total)[:, None]).clamp_(min=-1000 / objective.gain)
     values = (centred.mul_(objective.gain) if objective.gain != 1 else centred).exp_().mul_(a * slope / s.total[:, None])
     if objective.smoothing is not None:
         values -= slab.weighted((at_loss * each * slope)[:, None])
@@ -222,4 +222,4 @@ def divisor_of(normalizer: Tensor | float, like: Tensor) -> Tensor:
 
 def reduce(loss: Tensor, losses: Tensor, normalizer: Normalizer, weights: Tensor, denominator: Tensor) -> None:
     denominator.copy_(weights.sum() if normalizer is None else divisor_of(normalizer, losses))
-    loss.copy_(torch.where(denominator == math.inf, 0, losses.sum() / denominator))
+    loss.copy_(torch.where(denominator == math.inf, 0, losses.sum() * (denominator != 0) / denominator))

@@ -11,7 +11,7 @@ from .checks import check_label_range
 from .guessing import Guessed, can_guess
 from .kernels.arguments import Gradients, Guess, Normalizer, PerToken, Upstream
 from .kernels.tiling import NARROW_CLASSES
-from .layout import as_rows, gradient_like, overlaps_itself, with_adjacent_classes
+from .layout import as_rows, gradient_like, overlaps_itself, token_count, with_adjacent_classes
 from .modes import has_saved_tensor_hooks, is_plain_eager
 from .request import Request, TokenStats, accumulator_dtype, new_results, packed, shaped
 
@@ -27,7 +27,7 @@ class RowLoss(NamedTuple):
 
     def sweep(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess, checking: bool) -> PerToken:
         # The denominator is known before the sweep, so the tokens' weights are not needed.
-        results = new_results(tensors[0], tensors[0].shape[:-1].numel(), self.request._replace(reduction="sum"))
+        results = new_results(tensors[0], token_count(tensors[0]), self.request._replace(reduction="sum"))
         kernels().sweep(
             stateless.batch_of(*tensors), self.request.objective, extras=self.request.extras, results=results,
             upstream=upstream, gradients=Gradients(gradient), guess=guess, checking=checking,
@@ -40,7 +40,7 @@ class RowLoss(NamedTuple):
         if batch.labels is not None:
             check_label_range(batch.labels, batch.logits.shape[-1], ignore_index)
         elif normalizer is None:
-            normalizer = float(batch.logits.shape[:-1].numel())
+            normalizer = float(token_count(batch.logits))
         kernels().prepare(upstream.denominator, guess, normalizer, batch, ignore_index)
         results = self.sweep(tensors, upstream, gradient, guess, checking=False)
         loss = torch.empty_like(upstream.denominator)

@@ -10,7 +10,7 @@ from .backend import rows_for
 from .checks import check_label_range
 from .kernels.arguments import Batch, Gradients, PerToken, Upstream
 from .kernels.tiling import NARROW_CLASSES
-from .layout import gradient_like
+from .layout import gradient_like, token_count
 from .modes import is_plain_eager, operator, refuse_second_derivative
 from .request import Request, accumulator_dtype, new_records, new_results, or_empty, unpacked
 
@@ -47,7 +47,7 @@ def upstream_of(gradients: tuple[Tensor | None, ...], denominator: Tensor, reque
 def records_for(logits: Tensor, request: Request) -> Tensor | None:
     """None for narrow rows: gathering their statistics again moves fewer bytes than saving them."""
     wanted = logits.shape[-1] > NARROW_CLASSES or request.group is not None
-    return new_records(logits, logits.shape[:-1].numel()) if wanted else None
+    return new_records(logits, token_count(logits)) if wanted else None
 
 
 def score(
@@ -62,7 +62,7 @@ def score(
     inplace: bool,
 ) -> Scores:
     request, batch = unpacked(integers, floats, group), batch_of(logits, target, weight, first_class)
-    results, records = new_results(logits, logits.shape[:-1].numel(), request), records_for(logits, request)
+    results, records = new_results(logits, token_count(logits), request), records_for(logits, request)
     if group is None and batch.labels is not None:
         check_label_range(target, logits.shape[-1], request.objective.ignore_index)
     direct = results if group is None else PerToken()
@@ -74,7 +74,7 @@ def score(
 
 def fake_score(logits: Tensor, target: Tensor, weight: Any, normalizer: Any, first_class: Any, *settings: Any) -> Scores:
     request = unpacked(*settings[:3])
-    results = new_results(logits, logits.shape[:-1].numel(), request)
+    results = new_results(logits, token_count(logits), request)
     return *reduced_outputs(results, None, request, logits, fake=True), or_empty(records_for(logits, request), logits)
 
 

@@ -8,7 +8,7 @@ from .arguments import Statistics
 from .blocks import block_at
 from .lanes import lane_index, lane_max, lane_min, lane_sum, lane_sum_inside
 from .numerics import INF, LOWEST
-from .transform import exponential, squashed
+from .transform import exponential, floored, squashed
 
 WORDS = tl.constexpr(arguments.RECORD_WORDS)
 NO_COLUMN = tl.constexpr(2**30)  # leaves room to add a column to it
@@ -64,7 +64,7 @@ def absorb(s, blocks, objective, SOFT: tl.constexpr, EXTRAS: tl.constexpr):
         if objective.squash is None:
             total += lane_sum(e)
             if EXTRAS.entropy:
-                moment += lane_sum(e * tl.maximum(centred, LOWEST))
+                moment += lane_sum(e * floored(centred, objective))
         else:  # a softcap makes the padding's -inf finite
             total += lane_sum_inside(e, span.inside)
             if EXTRAS.entropy:

@@ -73,4 +73,6 @@ def reduce_kernel(loss, denominator, losses, weights, normalizer, tokens, NORMAL
         if NORMALIZER is not None:
             divisor = divisor_of(divisor)
         tl.store(denominator, divisor)
-    tl.store(loss, tl.where(divisor == INF, 0.0, tl.div_rn(tl.sum(loss_sums), divisor)))
+    # As in PyTorch, a mean over no weight is NaN even where smoothing has added something.
+    total = tl.where(divisor == 0.0, 0.0, tl.sum(loss_sums))
+    tl.store(loss, tl.where(divisor == INF, 0.0, tl.div_rn(total, divisor)))

@@ -42,3 +42,9 @@ def flattened(gradient, u, objective):
 @triton.jit
 def exponential(centred, objective):
     return tl.exp2(centred * (objective.gain * LOG2_E))
+
+
+@triton.jit
+def floored(centred, objective):
+    """For multiplying by its exponential: unchanged until that is zero, and never so low that 0 * -inf arises."""
+    return tl.maximum(centred, -128.0 / objective.gain) if objective.squash is None else centred

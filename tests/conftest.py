@@ -7,19 +7,28 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available() and os.environ.get("CROSSENT_BACKEND") != "triton":
     os.environ["TRITON_INTERPRET"] = "1"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads())
 
-# Compiled, nearly every example is a new kernel.
-examples = int(os.environ.get("CROSSENT_EXAMPLES", 60 if INTERPRETED else 8))
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=examples, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """The interpreter patches the whole language anew for each call of a helper, which is most of its time."""
+    if INTERPRETED:
+        from triton.runtime import interpreter
+
+        patched = set()
+
+        def call(self, *arguments, **options):
+            if self.fn.__module__.startswith("triton") and self.fn.__module__ not in patched:
+                patched.add(self.fn.__module__)
+                interpreter._patch_lang(self.fn)
+            return self.rewrite()(*arguments, **options)
+
+        interpreter.InterpretedFunction.__call__ = call
 
 
 def pytest_runtest_setup(item):

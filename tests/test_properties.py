@@ -1,19 +1,31 @@
 """Seeded searches of the argument space for any difference from PyTorch, and PyTorch's own sample inputs."""
 
 import math
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 
 import crossent_triton as ct
 
 from . import oracle
+from .conftest import INTERPRETED
 from .oracle import DEVICE, DTYPES, labels, randn
 from .test_binary import check as check_binary
 
+hypothesis = pytest.importorskip("hypothesis")
+given, st = hypothesis.given, hypothesis.strategies
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+    # Compiled, nearly every example is a new kernel.
+    max_examples=int(os.environ.get("CROSSENT_EXAMPLES", 60 if INTERPRETED else 8)),
+)
+hypothesis.settings.load_profile("seeded")
 pytestmark = pytest.mark.usefixtures("backend")
 
 OPTIONS = st.fixed_dictionaries(

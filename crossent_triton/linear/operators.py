@@ -9,6 +9,7 @@ from .. import sharding, stateless
 from ..backend import uses_kernels
 from ..checks import check_label_range
 from ..kernels.arguments import PerToken, Upstream
+from ..layout import token_count
 from ..modes import operator, refuse_second_derivative
 from ..request import Request, accumulator_dtype, new_records, new_results, or_empty, unpacked
 from . import planner, strategies
@@ -30,7 +31,7 @@ Outputs = tuple[
 def problem_of(
     hidden: Tensor, weight: Tensor, request: Request, dtype: torch.dtype, logits_dtype: torch.dtype, needed: list[bool]
 ) -> Problem:
-    tokens = hidden.shape[:-1].numel()
+    tokens = token_count(hidden)
     upstream = "scalar" if request.reduced else "per_token" if request.reduction else "any" if request.entropy else "log_probs"
     return Problem(
         tokens, tokens, weight.shape[1], weight.shape[0] if request.group is None else NOMINAL_SHARD,
