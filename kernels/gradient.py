@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .blocks import block_at, label_vector, store_block
 from .objective import Coefficients
-from .transform import exponential, flattened, floored, squashed
+from .transform import exponential, flattened, floored, softened, squashed
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def write_block(gradients, row, block, k, objective, SOFT: tl.constexpr, ENTROPY
 
     if gradients.logits is not None:
         mask = span.inside
-        values = exponential(centred, objective) * (k.a + k.b * floored(centred, objective) if ENTROPY else k.a)
+        values = softened(u, k.peak, objective) * (k.a + k.b * floored(centred, objective) if ENTROPY else k.a)
         if SOFT:
             values += block.weights * (k.c + k.d * block.probabilities)
         else:

@@ -8,7 +8,7 @@ from .arguments import Statistics
 from .blocks import block_at
 from .lanes import lane_index, lane_max, lane_min, lane_sum, lane_sum_inside
 from .numerics import INF, LOWEST
-from .transform import exponential, floored, squashed
+from .transform import exponential, floored, softened, squashed
 
 WORDS = tl.constexpr(arguments.RECORD_WORDS)
 NO_COLUMN = tl.constexpr(2**30)  # leaves room to add a column to it
@@ -59,8 +59,8 @@ def absorb(s, blocks, objective, SOFT: tl.constexpr, EXTRAS: tl.constexpr):
         if EXTRAS.argmax:
             within = lane_min(tl.where(block.logits < highest, NO_COLUMN, span.within))
             column = tl.minimum(column, span.origin + span.lane + within)
-        centred = squashed(block.logits, objective) - s.peak
-        e = exponential(centred, objective)
+        u = squashed(block.logits, objective)
+        centred, e = u - s.peak, softened(u, s.peak, objective)
         if objective.squash is None:
             total += lane_sum(e)
             if EXTRAS.entropy:

@@ -78,7 +78,9 @@ def split_runs(runs: int, most_held: int, longest_step: int) -> tuple[int, int, 
             steps = ceil_div(max(runs - held, 0), step)
             # A streamed run is read twice, a run past the row's end is wasted, and a step waits for memory.
             cost = 2 * steps * step + held + steps
-            splits.append((cost, step, steps * step, held))
+            # One long step is no loop, so the compiler would overlap it with the held runs, and spill.
+            if steps != 1 or step <= 4:
+                splits.append((cost, step, steps * step, held))
     return min(splits)[1:]
 
 

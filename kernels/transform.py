@@ -13,12 +13,12 @@ def squashed(x, objective):
         # Not tanh.approx: its 11 bits, times a cap of 30, would move a probability by 1.5%.
         y = x * (objective.squash * (2 * LOG2_E))
         far = 1.0 - 2.0 * reciprocal(1.0 + tl.exp2(y))
-        # That form cancels near zero, where a large cap puts every logit. Below |squash * x| = 1/8
-        # three terms of the series are exact in fp32.
+        # That form cancels near zero, where a large cap puts every logit. Below |squash * x| = 1/12 a cubic
+        # is better: the series, with its second term fitted to leave a relative error of 1e-6 at most.
         unit: tl.constexpr = 0.5 / LOG2_E
         square = y * y
-        near = y * (unit + square * (-(unit**3) / 3 + square * (2 * unit**5 / 15)))
-        x = tl.where(square < (0.125 / unit) ** 2, near, far)
+        near = y * (square * (-0.332566 * unit**3) + unit)
+        x = tl.where(square < (1 / 12 / unit) ** 2, near, far)
     return x
 
 
@@ -42,6 +42,17 @@ def flattened(gradient, u, objective):
 @triton.jit
 def exponential(centred, objective):
     return tl.exp2(centred * (objective.gain * LOG2_E))
+
+
+@triton.jit
+def softened(u, peak, objective):
+    """`exponential(u - peak)` for a block."""
+    if objective.squash is None:
+        e = exponential(u - peak, objective)
+    else:  # a capped logit has no large offset to lose digits to, so one multiply-add will do
+        rate = objective.gain * LOG2_E
+        e = tl.exp2(u * rate - peak * rate)
+    return e
 
 
 @triton.jit

@@ -1,0 +1,141 @@
+"""What the compiled kernels cost, counted by running their PTX under ptxrun. These are counts, not times.
+
+With `-s`, each count is printed.
+"""
+
+import os
+
+import ptxrun
+import pytest
+import torch
+import triton
+
+import crossent_triton as ct
+from crossent_triton.guessing import latest_guesses
+from crossent_triton.kernels.numerics import TRITON_VERSION
+
+CLUSTERS = TRITON_VERSION >= (3, 8) and os.environ.get("PTXRUN_ARCH", "90") in ("90", "100")
+needs_clusters = pytest.mark.skipif(not CLUSTERS, reason="the figure is for clusters")
+two_vocabularies = pytest.mark.parametrize("classes", [50257, 128256])
+ALL_OPTIONS = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4, "return_stats": True}
+TOKENS = 8
+
+
+@pytest.fixture(autouse=True)
+def no_guesses():
+    latest_guesses.clear()
+
+
+def inputs(classes, tokens=TOKENS):
+    return torch.randn(tokens, classes).bfloat16(), torch.randint(classes, (tokens,))
+
+
+def cost(logits, call):
+    with ptxrun.record() as launches:
+        call()
+    counts = ptxrun.summarise(launches, logits.numel(), logits.itemsize)
+    print(os.environ["PYTEST_CURRENT_TEST"].split("::")[-1], {name: round(value, 3) for name, value in counts.items()})
+    return counts
+
+
+def step_cost(logits, target, upstreams=(1.0,), loss_of=ct.cross_entropy, **options):
+    """Of the last of several steps."""
+
+    def step(upstream):
+        loss = loss_of(logits.detach().requires_grad_(), target, **options)
+        ((loss[0] if isinstance(loss, tuple) else loss).sum() * upstream).backward()
+
+    for upstream in upstreams[:-1]:
+        step(upstream)
+    return cost(logits, lambda: step(upstreams[-1]))
+
+
+@pytest.mark.parametrize("classes", [32000, 39001, 50257, 78001, 128256, 151936, 152064, 200019, 262144])
+def test_steady_step(classes):
+    counts = step_cost(*inputs(classes), upstreams=(0.25, 0.25, 0.25))
+    assert counts["passes_distinct"] <= 2.05 and counts["wide_share"] >= 0.99
+    assert counts["spill_bytes"] == 0 and counts["launches"] <= 4
+    assert counts["instr_per_element"] <= (16 if CLUSTERS else 18)
+    if CLUSTERS:
+        assert counts["passes_requested"] <= (2.05 if classes <= 152064 else 2.5) and counts["blocks_per_sm"] >= 2
+
+
+@two_vocabularies
+@pytest.mark.parametrize("case", [{"upstreams": (0.5, 0.3, 0.2)}, {"reduction": "none"}, {"inplace": True}], ids=str)
+def test_three_pass_routes(classes, case):
+    counts = step_cost(*inputs(classes), **case)
+    assert counts["passes_distinct"] <= 3.05 and counts["wide_share"] >= 0.99 and counts["spill_bytes"] == 0
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_views_keep_their_wide_accesses(reduction):
+    whole = torch.randn(2, 5, 50260).bfloat16()
+    counts = step_cost(whole[:, 1:, 1:-2].transpose(1, 2), torch.randint(50257, (2, 4)), reduction=reduction)
+    assert counts["wide_share"] >= 0.99
+
+
+@two_vocabularies
+def test_probability_targets(classes):
+    logits = inputs(classes)[0]
+    counts = step_cost(logits, logits.softmax(1))
+    assert counts["passes_distinct"] <= 3.05 and counts["wide_share"] >= 0.99 and counts["spill_bytes"] == 0
+
+
+@two_vocabularies
+def test_token_stats(classes):
+    logits, target = inputs(classes)
+    found = []
+    forward = cost(logits, lambda: found.extend(ct.token_stats(logits.requires_grad_(), target, entropy=True, argmax=True)))
+    backward = cost(logits, lambda: sum(found[:3]).sum().backward())
+    assert forward["passes_requested"] <= 1.05 and backward["passes_requested"] <= 2.05
+    assert forward["spill_bytes"] == backward["spill_bytes"] == 0
+
+
+@needs_clusters
+@two_vocabularies
+@pytest.mark.parametrize("names", [*([name] for name in ALL_OPTIONS), list(ALL_OPTIONS)], ids="+".join)
+def test_options(classes, names):
+    counts = step_cost(*inputs(classes, 32), **{name: ALL_OPTIONS[name] for name in names})
+    assert counts["passes_requested"] <= 2.05 and counts["spill_bytes"] == 0
+    assert counts["instr_per_element"] <= (39 if len(names) > 1 else 28)
+
+
+@pytest.mark.parametrize("classes", [100, 50257, 262144])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_ignored_rows_are_never_read(classes, reduction):
+    logits, target = inputs(classes)
+    with ptxrun.record() as launches:
+        ct.cross_entropy(logits.requires_grad_(), target.fill_(-100), reduction=reduction).sum().backward()
+    assert sum(launch.distinct_loaded for launch in launches) < 0.3 * logits.nbytes * min(1, 1000 / classes)
+
+
+def test_binary():
+    logits = inputs(50257)[0]
+    counts = step_cost(logits, (logits > 1).bfloat16(), loss_of=ct.binary_cross_entropy_with_logits)
+    assert counts["passes_requested"] <= 3.05 and counts["wide_share"] >= 0.99 and counts["spill_bytes"] == 0
+
+
+def test_compiled_step():
+    compiled = torch.compile(ct.cross_entropy, fullgraph=True, backend="aot_eager")
+    assert step_cost(*inputs(50257), loss_of=compiled)["passes_requested"] <= 3.05
+
+
+def test_a_shard(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    counts = step_cost(*inputs(32064), process_group=torch.distributed.group.WORLD, vocab_start=0)
+    torch.distributed.destroy_process_group()
+    assert counts["passes_requested"] <= 3.05 and counts["launches"] <= 4
+
+
+@pytest.mark.parametrize("classes", [10, 4099])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_recompile_for_another_count_or_number(classes, reduction, monkeypatch):
+    compiled = []
+    for index, (tokens, number) in enumerate([(3, 0.5), (1, 1.0), (16, 0.25), (33, 0.125)]):
+        if index == 1:
+            monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+        options = {"logit_scale": number, "softcap": number, "z_loss": 1 - number, "label_smoothing": number}
+        options |= {"normalizer": number * 4} if reduction == "mean" else {}
+        step_cost(*inputs(classes, tokens), upstreams=(number,), reduction=reduction, **options)
+    assert compiled == []
