@@ -26,12 +26,7 @@ def compile_only(target: GPUTarget, compiled: set[str]) -> None:
             utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 128}),
         )
     )
-    run = triton.JITFunction.run
-
-    def warm_up(kernel: Any, *arguments: Any, **options: Any) -> None:
-        compiled.add(run(kernel, *arguments, **{**options, "warmup": True}).hash)
-
-    triton.JITFunction.run = warm_up
+    triton.compiler.CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments: compiled.add(kernel.hash)
 
 
 def main(backend: str, arch: str) -> None:
@@ -49,7 +44,9 @@ def main(backend: str, arch: str) -> None:
     ct.token_stats(logits(50257), labels, entropy=True).entropy.sum().backward()
     ct.binary_cross_entropy_with_logits(logits(9), torch.zeros(2, 9), pos_weight=torch.ones(9)).backward()
     request, like = Request(Objective(-100, 1.0, None, None, 0.0), "mean", True, True, True), torch.zeros(())
-    kernels().merge(new_records(like, 3, 2), new_records(like, 2), labels, request.objective, new_results(like, 2, request))
+    kernels().merge(
+        new_records(like, 3, 2), new_records(like, 2), labels, request.objective, new_results(like, 2, request)
+    )
     assert len(compiled) >= 10
     print(f"{len(compiled)} kernels compiled for {backend} {arch} by Triton {triton.__version__}")
 

@@ -85,7 +85,9 @@ def test_probability_targets(classes):
 def test_token_stats(classes):
     logits, target = inputs(classes)
     found = []
-    forward = cost(logits, lambda: found.extend(ct.token_stats(logits.requires_grad_(), target, entropy=True, argmax=True)))
+    forward = cost(
+        logits, lambda: found.extend(ct.token_stats(logits.requires_grad_(), target, entropy=True, argmax=True))
+    )
     backward = cost(logits, lambda: sum(found[:3]).sum().backward())
     assert forward["passes_requested"] <= 1.05 and backward["passes_requested"] <= 2.05
     assert forward["spill_bytes"] == backward["spill_bytes"] == 0
@@ -134,7 +136,9 @@ def test_no_recompile_for_another_count_or_number(classes, reduction, monkeypatc
     compiled = []
     for index, (tokens, number) in enumerate([(3, 0.5), (1, 1.0), (16, 0.25), (33, 0.125)]):
         if index == 1:
-            monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+            monkeypatch.setattr(
+                triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
+            )
         options = {"logit_scale": number, "softcap": number, "z_loss": 1 - number, "label_smoothing": number}
         options |= {"normalizer": number * 4} if reduction == "mean" else {}
         step_cost(*inputs(classes, tokens), upstreams=(number,), reduction=reduction, **options)

@@ -42,7 +42,9 @@ class Case:
         """The loss and the gradients in float64, a few tokens at a time. Of per-token gradients, only the first few."""
 
         def widened(tensor: Tensor) -> Tensor:
-            return tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+            return (
+                tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+            )
 
         def counted(chunk: Any) -> int:
             return len(chunk[0]) if chunk[-1].is_floating_point() else int((chunk[-1] != -100).sum())
@@ -50,13 +52,15 @@ class Case:
         shared, loss, first = {i: widened(tensors[i]) for i in self.shared}, torch.zeros(()), None
         total = counted(tensors)
         for start in range(0, len(tensors[0]), CHECKED_TOKENS):
-            chunk = [shared[i] if i in shared else widened(x[start : start + CHECKED_TOKENS]) for i, x in enumerate(tensors)]
+            chunk = [
+                shared[i] if i in shared else widened(x[start : start + CHECKED_TOKENS]) for i, x in enumerate(tensors)
+            ]
             first = first or chunk
             part = self.exact(*chunk) * (counted(chunk) / total)
             if start == 0 or shared:
                 (part * self.upstream).backward()
             loss = loss + part.detach()
-        return [loss, *(each.grad for each in first or () if each.requires_grad)]
+        return [loss, *(each.grad for each in first or () if each.grad is not None)]
 
     def measure(self, contender: Callable[..., Tensor], originals: tuple[Tensor, ...], exact: list[Tensor]) -> Row:
         # Copies, because some contenders overwrite their logits.
@@ -75,7 +79,11 @@ class Case:
             return {**row, "failure": "disagrees with float64"}
         if not self.timed:
             return row
-        row |= {"first_call_s": time.perf_counter() - start, "step_ms": milliseconds(step), "peak_bytes": peak_bytes(step)}
+        row |= {
+            "first_call_s": time.perf_counter() - start,
+            "step_ms": milliseconds(step),
+            "peak_bytes": peak_bytes(step),
+        }
         if self.suite == "logits":
             row["forward_ms"] = milliseconds(torch.no_grad()(lambda: contender(*tensors)))
         return {**row, **self.work}

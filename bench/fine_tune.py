@@ -23,8 +23,12 @@ def train(patched: bool, steps: int, tokens: int, memory_tokens: int) -> tuple[l
     from crossent_triton import hf
 
     tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
-    model.to(DEVICE).train()  # type: ignore[arg-type]
-    ids = tokenizer(" ".join(" ".join(topics.values()).split()), return_tensors="pt", verbose=False).input_ids[0].to(DEVICE)
+    model.to(DEVICE).train()
+    ids = (
+        tokenizer(" ".join(" ".join(topics.values()).split()), return_tensors="pt", verbose=False)
+        .input_ids[0]
+        .to(DEVICE)
+    )
     if patched:
         hf.patch(model)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5), []
@@ -67,7 +71,9 @@ def main() -> int:
     arguments.plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(arguments.plot, dpi=100)
     print(f"largest difference in loss: {max(gaps):.1e}")
-    print(f"peak at {arguments.memory_tokens} tokens: {their_peak / 1e6:.0f} MB unpatched, {our_peak / 1e6:.0f} MB patched")
+    print(
+        f"peak, {arguments.memory_tokens} tokens: {their_peak / 1e6:.0f} MB unpatched, {our_peak / 1e6:.0f} MB patched"
+    )
     return int(max(gaps) > AGREEMENT)
 
 

@@ -1,5 +1,6 @@
 """Timing, peak memory, and the ceilings of this machine."""
 
+import itertools
 import os
 import statistics
 import time
@@ -40,7 +41,9 @@ def milliseconds(call: Callable[[], Any], seconds: float = 0.25) -> dict[str, fl
         call()
         mark.record()
     torch.cuda.synchronize()
-    low, median, high = statistics.quantiles([a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)], method="inclusive")
+    low, median, high = statistics.quantiles(
+        [a.elapsed_time(b) for a, b in itertools.pairwise(marks)], method="inclusive"
+    )
     return {"median": median, "low": low, "high": high}
 
 
@@ -53,7 +56,7 @@ def peak_bytes(call: Callable[[], Any]) -> int:
         return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     held = peak = 0
     for event in sorted((each for each in events if each.name() == "[memory]"), key=lambda each: each.start_ns()):
         held += event.nbytes()

@@ -104,7 +104,11 @@ def write(results: Results, page: Path) -> str:
     parts = ["# Benchmark results", ", ".join(f"{name}: {value}" for name, value in results["machine"].items())]
     parts += [REHEARSAL] * results["tiny"]
     if ceilings:
-        parts.append("Measured in the same run: copy {copy_gb_per_s:.0f} GB/s, matmul {matmul_tflops:.0f} TFLOP/s.".format(**ceilings))
+        parts.append(
+            "Measured in the same run: copy {copy_gb_per_s:.0f} GB/s, matmul {matmul_tflops:.0f} TFLOP/s.".format(
+                **ceilings
+            )
+        )
     parts += [f"Tests: {results['tests']}"] if "tests" in results else []
     for suite, rows in grouped(results["rows"], "suite").items():
         parts += [f"## {suite}", table(rows, ceilings)]

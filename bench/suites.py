@@ -59,7 +59,9 @@ def agreement_cases() -> Iterator[Benchmark]:
         for upstream in (1.0, 0.25):
             contenders: Contenders = {"ours": ct.cross_entropy, "PyTorch, .float()": unfused}
             make = functools.partial(class_inputs, 4, classes)
-            yield Case("agreement", f"V={classes}, upstream {upstream:g}", make, contenders, unfused, (), upstream, False)
+            yield Case(
+                "agreement", f"V={classes}, upstream {upstream:g}", make, contenders, unfused, (), upstream, False
+            )
 
 
 def logits_cases(tiny: bool, brief: bool) -> Iterator[Benchmark]:
@@ -75,8 +77,13 @@ def logits_cases(tiny: bool, brief: bool) -> Iterator[Benchmark]:
     shapes = [(2, 601)] if tiny else [*((4096, classes) for classes in VOCABULARIES), (16, 32000)]
     for tokens, classes in shapes:
         for upstream in (1.0, 0.25):
-            name, make = f"N={tokens}, V={classes}, upstream {upstream:g}", functools.partial(class_inputs, tokens, classes)
-            yield Case("logits", name, make, contenders, unfused, upstream=upstream, work={"bytes": 4 * tokens * classes})
+            name, make = (
+                f"N={tokens}, V={classes}, upstream {upstream:g}",
+                functools.partial(class_inputs, tokens, classes),
+            )
+            yield Case(
+                "logits", name, make, contenders, unfused, upstream=upstream, work={"bytes": 4 * tokens * classes}
+            )
 
 
 def plain_token_stats(logits: Tensor, target: Tensor) -> Tensor:
@@ -86,7 +93,7 @@ def plain_token_stats(logits: Tensor, target: Tensor) -> Tensor:
 
 def our_token_stats(logits: Tensor, target: Tensor) -> Tensor:
     stats: Any = ct.token_stats(logits, target, entropy=True)
-    return (0.1 * stats.entropy - stats.log_probs).mean()  # type: ignore[no-any-return]
+    return (0.1 * stats.entropy - stats.log_probs).mean()
 
 
 def plain_with_stats(logits: Tensor, target: Tensor) -> Tensor:

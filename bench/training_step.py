@@ -17,7 +17,9 @@ TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num
 
 
 def with_liger_loss(model: Any) -> None:
-    model.forward = types.MethodType(importlib.import_module("liger_kernel.transformers.model.llama").lce_forward, model)
+    model.forward = types.MethodType(
+        importlib.import_module("liger_kernel.transformers.model.llama").lce_forward, model
+    )
 
 
 def with_our_loss(model: Any) -> None:

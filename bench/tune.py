@@ -35,7 +35,7 @@ def step_time(name: str, tuning: Tuning, tokens: int, classes: int, machine: Any
     """Infinite for constants that fail or give a wrong answer."""
     reduction = "none" if name == "STREAMING" else "mean"
     contenders = {"ours": lambda x, t: ct.cross_entropy(x, t, reduction=reduction).mean()}
-    case = Case("tune", name, lambda: class_inputs(tokens, classes), contenders, unfused)  # type: ignore[arg-type]
+    case = Case("tune", name, lambda: class_inputs(tokens, classes), contenders, unfused)
     pretended = machine._replace(clusters=name == "CLUSTERED")
     with mock.patch.object(tiling, name, tuning), mock.patch.object(kernels(), "machine_of", lambda device: pretended):
         row = attempt(lambda: next(case.measurements())[1]())
@@ -57,7 +57,9 @@ def main() -> None:
         if name == "CLUSTERED" and not machine.clusters:
             print("No clusters: they need sm_90 or sm_100, and Triton 3.8 or later.")
             continue
-        tunings = dict.fromkeys([getattr(tiling, name), *filter(fits_registers, map(Tuning._make, itertools.product(*grid)))])
+        tunings = dict.fromkeys(
+            [getattr(tiling, name), *filter(fits_registers, map(Tuning._make, itertools.product(*grid)))]
+        )
         times = {
             tuning: [step_time(name, tuning, tokens, classes, machine) for classes in vocabularies]
             for tuning in tqdm(list(tunings)[: 2 if arguments.tiny else None], name)

@@ -9,8 +9,8 @@ from torch import Tensor
 from . import checks, dtensor, native
 from .backend import kernels, uses_kernels
 from .guessing import Guessed, can_guess
-from .kernels.arguments import Broadcast, Gradients, Guess, Upstream
-from .modes import is_transformed, operator
+from .kernels.arguments import Broadcast, Check, Gradients, Guess, Upstream
+from .modes import Outputs, is_transformed, operator
 
 
 def binary_cross_entropy_with_logits(
@@ -38,8 +38,8 @@ def binary_cross_entropy_with_logits(
         return native.binary_cross_entropy(input, target, weight, pos_weight, reduction)
     tensors = input.contiguous(), target.contiguous(), weight, pos_weight
     if reduction != "none" and can_guess(input, target):
-        return Guessed.apply(BinaryLoss(reduction), 2, *tensors)[0]  # type: ignore[no-any-return]
-    return run(*tensors, reduction)  # type: ignore[no-any-return]
+        return Guessed.apply(BinaryLoss(reduction), 2, *tensors)[0]
+    return run(*tensors, reduction)[0]
 
 
 def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
@@ -56,7 +56,9 @@ def broadcast(factor: Tensor | None, shape: torch.Size) -> Broadcast:
     period, repeat = math.prod(shape[first:]), math.prod(shape[end:])
     if period >= 2**31 or (period == shape.numel() and repeat == 1):
         return Broadcast(factor.expand(shape).contiguous())
-    return Broadcast(factor.expand(factor.shape[:first] + shape[first:end] + factor.shape[end:]).contiguous(), period, repeat)
+    return Broadcast(
+        factor.expand(factor.shape[:first] + shape[first:end] + factor.shape[end:]).contiguous(), period, repeat
+    )
 
 
 def sweep(logits: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, **outputs: Any) -> Any:
@@ -73,39 +75,34 @@ class BinaryLoss(NamedTuple):
 
     reduction: str
 
-    def new_gradient(self, logits: Tensor) -> Tensor:
-        return logits.new_empty(logits.shape)
-
-    def first_pass(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> tuple[Tensor, ...]:
+    def run(self, tensors: Any, upstream: Upstream, guess: Guess) -> tuple[tuple[Tensor, ...], Tensor, Check]:
         kernels().prepare(upstream.denominator, guess, divisor(tensors[0], self.reduction))
-        sums = sweep(*tensors, summed=True, upstream=upstream, gradients=Gradients(gradient), guess=guess)
-        loss = torch.empty_like(upstream.denominator)
+        loss, gradient = torch.empty_like(upstream.denominator), tensors[0].new_empty(tensors[0].shape)
+        sums, check = sweep(*tensors, summed=True, upstream=upstream, gradients=Gradients(gradient), guess=guess)
         kernels().reduce(loss, sums, upstream.denominator)
-        return (loss,)
-
-    def check(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> None:
-        sweep(*tensors, summed=True, upstream=upstream, gradients=Gradients(gradient), guess=guess, checking=True)
+        return (loss,), gradient, check
 
     def native(self, tensors: Any) -> Tensor:
         return native.binary_cross_entropy(*tensors, self.reduction)  # type: ignore[call-arg]
 
 
-def new_loss(logits: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: str) -> Tensor:
-    return logits.new_empty(logits.shape if reduction == "none" else (), dtype=torch.float32)
+def new_loss(logits: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: str) -> Outputs:
+    return (logits.new_empty(logits.shape if reduction == "none" else (), dtype=torch.float32),)
 
 
-def binary(logits: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str) -> Tensor:
-    loss = new_loss(logits, target, weight, pos_weight, reduction)
+def binary(logits: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str) -> Outputs:
+    (loss,) = new_loss(logits, target, weight, pos_weight, reduction)
     if reduction == "none":
         sweep(logits, target, weight, pos_weight, losses=loss)
     else:
-        kernels().reduce(loss, sweep(logits, target, weight, pos_weight, summed=True), divisor(logits, reduction))
-    return loss
+        kernels().reduce(loss, sweep(logits, target, weight, pos_weight, summed=True)[0], divisor(logits, reduction))
+    return (loss,)
 
 
-def new_gradients(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    needed = rest[-1]
-    return logits.new_empty(logits.shape if needed[0] else 0), target.new_empty(target.shape if needed[1] else 0)
+def new_gradients(logits: Tensor, target: Tensor, *rest: Any) -> Outputs:
+    return tuple(
+        each.new_empty(each.shape) if needed else None for each, needed in zip((logits, target), rest[-1], strict=True)
+    )
 
 
 def binary_backward(
@@ -116,18 +113,17 @@ def binary_backward(
     upstream: Tensor,
     reduction: str,
     needed: list[bool],
-) -> tuple[Tensor, Tensor]:
+) -> Outputs:
     buffers = new_gradients(logits, target, needed)
-    gradients = Gradients(*(buffer if need else None for buffer, need in zip(buffers, needed, strict=True)))
     if reduction == "none" and any(upstream.stride()):
         arriving = Upstream(loss=upstream.contiguous())
     else:  # one number, even if it was expanded
         arriving = Upstream(upstream.as_strided((), ()) / divisor(logits, reduction))
-    sweep(logits, target, weight, pos_weight, upstream=arriving, gradients=gradients)
+    sweep(logits, target, weight, pos_weight, upstream=arriving, gradients=Gradients(*buffers))
     return buffers
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.reduction = inputs[4]
 
@@ -135,11 +131,13 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     tensors, needed = ctx.saved_tensors, list(ctx.needs_input_grad[:2])
     if torch.is_grad_enabled():
-        found = native.differentiable_gradients(lambda: BinaryLoss(ctx.reduction).native(tensors), tensors, needed, upstream)
+        found = native.differentiable_gradients(
+            lambda: BinaryLoss(ctx.reduction).native(tensors), tensors, needed, upstream
+        )
     else:
         found = run_backward(*tensors, upstream, ctx.reduction, needed)
     return *(each if need else None for each, need in zip(found, needed, strict=True)), None, None, None
 
 
-run = operator("binary", binary, new_loss, setup_context=setup_context, backward=backward)
-run_backward = operator("binary_backward", binary_backward, new_gradients)
+run = operator("binary", binary, new_loss, 1, setup_context=setup_context, backward=backward)
+run_backward = operator("binary_backward", binary_backward, new_gradients, 2)

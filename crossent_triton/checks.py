@@ -63,7 +63,9 @@ def normalizer_of(normalizer: Normalizer, reduction: str, device: torch.device) 
     return normalizer * 1.0
 
 
-def check_tensor(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None) -> None:
+def check_tensor(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None
+) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:

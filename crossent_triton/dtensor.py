@@ -30,7 +30,9 @@ def any_among(*tensors: Tensor | None) -> bool:
 
 def refuse_own_group(process_group: Group, vocab_start: int | None) -> None:
     if process_group is not None or vocab_start is not None:
-        raise ValueError("a DTensor says itself how it is split: drop process_group and vocab_start, or pass to_local()")
+        raise ValueError(
+            "a DTensor says itself how it is split: drop process_group and vocab_start, or pass to_local()"
+        )
 
 
 def whole(tensor: Any) -> Any:
@@ -109,7 +111,11 @@ def over_tokens(
 
     def per_token(values: Tensor | None) -> Any:
         strides = torch.empty(shape, device="meta").stride()
-        return None if values is None else DTensor.from_local(values, mesh, placements(token_dims), shape=shape, stride=strides)
+        return (
+            None
+            if values is None
+            else DTensor.from_local(values, mesh, placements(token_dims), shape=shape, stride=strides)
+        )
 
     if request.reduced:
         everywhere: list[int | None] = [None] * mesh.ndim
@@ -195,7 +201,15 @@ def of_head(
 
     tensors = placed(hidden, mesh, token_dims).to_local(), parameter(head), parameter(bias)
     loss, stats = over_tokens(
-        lambda *rest: local(*tensors, *rest), mesh, token_dims, hidden.shape[:-1], shard, target, request, weight, normalizer
+        lambda *rest: local(*tensors, *rest),
+        mesh,
+        token_dims,
+        hidden.shape[:-1],
+        shard,
+        target,
+        request,
+        weight,
+        normalizer,
     )
     if is_dtensor(hidden):
         return loss, stats

@@ -100,7 +100,7 @@ def local_cross_entropy(
 
     weight_gradient = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     if not request.stats and group is None:
-        pytorch_is_faster = not soft and not inplace and not uses_kernels(input)
+        pytorch_is_faster = not inplace and not uses_kernels(input)
         if pytorch_is_faster or weight_gradient or is_transformed() or input.numel() == 0:
             batched = (input[None], target[None]) if input.dim() == 1 else (input, target)
             loss = native.cross_entropy(*batched, weight, request.objective, str(request.reduction), normalizer)

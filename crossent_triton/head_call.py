@@ -35,11 +35,11 @@ def plain(value: Any) -> Any:
     return value.full_tensor() if is_dtensor(value) else value
 
 
-def inside_call(head: nn.Module, hidden: Tensor, score: Callable[[Tensor], Any]) -> Any:
+def inside_call(head: Any, hidden: Tensor, score: Callable[[Tensor], Any]) -> Any:
     """`score(hidden)`, which returns a loss or `(loss, stats)`, run where the head's `forward` would be."""
     if not has_hooks(head):
         return score(hidden)
-    found = []
+    found: list[Any] = []
 
     def forward(hidden: Tensor) -> Tensor:
         result = plain(score(hidden))
@@ -49,9 +49,9 @@ def inside_call(head: nn.Module, hidden: Tensor, score: Callable[[Tensor], Any])
         loss = loss.clone()
         found.extend((loss, *stats))
         logits = loss.sum().expand(0, 1)
-        if not is_dtensor(head.weight):  # type: ignore[arg-type]
+        if not is_dtensor(head.weight):
             return logits
-        mesh = head.weight.device_mesh  # type: ignore[union-attr]
+        mesh = head.weight.device_mesh
         return torch.distributed.tensor.DTensor.from_local(logits, mesh, placements([1] * mesh.ndim))
 
     with replaced(head, "forward", forward):

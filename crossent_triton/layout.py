@@ -17,7 +17,9 @@ def as_rows(tensor: Tensor) -> Tensor:
     """[..., width] as [tokens, width] or [outer, inner, width]. A view, unless two strides cannot describe it."""
     if tensor.dim() == 1:
         return tensor[None]
-    if tensor.dim() == 2 or tensor.is_contiguous():
+    if tensor.dim() == 2:
+        return tensor
+    if tensor.is_contiguous():
         return tensor.flatten(0, -2)
     if tensor.dim() > 3 and tensor.stride(-3) == tensor.shape[-2] * tensor.stride(-2):
         return tensor.flatten(1, -2)

@@ -1,11 +1,15 @@
 """The ways in which PyTorch may be running us, and one way to define an operator that suits them all."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+# The tensors that an operator returns, with None for those that were not asked for.
+Outputs = tuple[Any, ...]
 
 
 def is_transformed() -> bool:
@@ -38,18 +42,34 @@ def refuse_second_derivative(name: str) -> None:
         raise NotImplementedError(f"{name} has no second derivative: do not pass create_graph=True through it")
 
 
-def operator(name: str, function: Callable[..., Any], fake: Callable[..., Any], **autograd: Any) -> Callable[..., Any]:
+def save_for_backward(ctx: Any, *tensors: Tensor | None, constant: Outputs) -> None:
+    """`constant` are the outputs without a gradient. Gradients that never arrive stay None, and cost nothing."""
+    ctx.save_for_backward(*tensors)
+    ctx.mark_non_differentiable(*[each for each in constant if each is not None])
+    ctx.set_materialize_grads(False)
+
+
+def operator(
+    name: str, function: Callable[..., Outputs], fake: Callable[..., Outputs], outputs: int, **autograd: Any
+) -> Callable[..., Any]:
     """`function` as the custom operator `crossent_triton::name`, with `setup_context` and `backward` if given.
 
-    Plain eager calls go around the dispatcher, which would cost more host time than the launches do.
+    Plain eager calls go around the dispatcher, which would cost more host time than the launches do. Other
+    calls get an empty tensor for each output that is None, which an operator cannot return.
     """
-    registered = torch.library.custom_op(f"crossent_triton::{name}", function, mutates_args=())
-    registered.register_fake(fake)
+
+    def without_none(compute: Callable[..., Outputs]) -> Any:
+        return lambda *inputs: tuple(inputs[0].new_empty(0) if each is None else each for each in compute(*inputs))
+
+    implementation = without_none(function)
+    implementation.__signature__ = inspect.signature(function).replace(return_annotation=tuple[(Tensor,) * outputs])  # type: ignore[misc]
+    registered = torch.library.custom_op(f"crossent_triton::{name}", implementation, mutates_args=())
+    registered.register_fake(without_none(fake))
     direct = function
     if autograd:
         registered.register_autograd(autograd["backward"], setup_context=autograd["setup_context"])
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
+        def forward(ctx: Any, *inputs: Any) -> Outputs:
             output = function(*inputs)
             autograd["setup_context"](ctx, inputs, output)
             return output
@@ -58,8 +78,10 @@ def operator(name: str, function: Callable[..., Any], fake: Callable[..., Any], 
         direct = type(name.title().replace("_", ""), (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def call(tensor: Tensor, *rest: Any) -> Any:
+        if is_plain_eager(tensor):
+            return direct(tensor, *rest)
         if is_transformed():  # a custom operator would drop forward-mode tangents without a word
             raise NotImplementedError(f"crossent_triton::{name} does not support torch.func or forward-mode AD")
-        return direct(tensor, *rest) if is_plain_eager(tensor) else registered(tensor, *rest)
+        return registered(tensor, *rest)
 
     return call

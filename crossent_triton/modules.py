@@ -89,14 +89,20 @@ class LinearCrossEntropyLoss(nn.Module):
             checks.check_shape("weight", weight, (num_classes,), "one value a class")
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
         self.register_buffer("weight", weight)
-        self.reduction, self.ignore_index, self.label_smoothing = checks.reduction_of(reduction), ignore_index, label_smoothing
+        self.reduction, self.ignore_index, self.label_smoothing = (
+            checks.reduction_of(reduction),
+            ignore_index,
+            label_smoothing,
+        )
         self.logit_scale, self.softcap, self.z_loss, self.normalizer = logit_scale, softcap, z_loss, normalizer
         self.shift, self.logits_dtype, self.max_workspace_bytes = shift, logits_dtype, max_workspace_bytes
         self.return_stats, self.process_group, self.vocab_start = return_stats, process_group, vocab_start
 
     def forward(self, input: Tensor, target: Tensor, *, normalizer: Normalizer = None) -> Any:
         if type(self.linear).forward is not nn.Linear.forward:
-            raise TypeError(f"linear must be a plain Linear, or what {type(self.linear).__name__} adds would be left out")
+            raise TypeError(
+                f"linear must be a plain Linear, or what {type(self.linear).__name__} adds would be left out"
+            )
 
         def score(hidden: Tensor) -> Any:
             return linear_cross_entropy(

@@ -46,7 +46,9 @@ def cross_entropy(
         z = without_impossible_classes(z, target)
 
     def loss(reduction: str) -> Tensor:
-        return F.cross_entropy(z, target, weight, None, objective.ignore_index, None, reduction, objective.smoothing or 0.0)
+        return F.cross_entropy(
+            z, target, weight, None, objective.ignore_index, None, reduction, objective.smoothing or 0.0
+        )
 
     if not objective.z_loss and normalizer is None:
         return loss(reduction)

@@ -103,7 +103,9 @@ def target_shares(s: Statistics, objective: Objective) -> tuple[float, Tensor]:
     return 1 - smoothing, smoothing / s.classes.to(s.total.dtype)
 
 
-def write_results(results: PerToken, tokens: slice, s: Statistics, counted: Tensor | None, objective: Objective) -> None:
+def write_results(
+    results: PerToken, tokens: slice, s: Statistics, counted: Tensor | None, objective: Objective
+) -> None:
     """`counted` is None for probability targets."""
     if counted is not None:
         owned = (s.picked_mass == 1) | ~counted
@@ -153,8 +155,12 @@ def slab_gradients(
     mass = kept * s.aimed_mass + each * s.spread_mass + 2 * objective.z_loss * (objective.gain * s.peak + log_total)
     a = (at_loss * mass - at_log_probs * s.picked_mass + at_logsumexp)[:, None]
     if upstream.entropy is not None:
-        a = a - (at_entropy * objective.gain)[:, None] * (centred - (s.moment / s.total)[:, None]).clamp_(min=-1000 / objective.gain)
-    values = (centred.mul_(objective.gain) if objective.gain != 1 else centred).exp_().mul_(a * slope / s.total[:, None])
+        a = a - (at_entropy * objective.gain)[:, None] * (centred - (s.moment / s.total)[:, None]).clamp_(
+            min=-1000 / objective.gain
+        )
+    values = (
+        (centred.mul_(objective.gain) if objective.gain != 1 else centred).exp_().mul_(a * slope / s.total[:, None])
+    )
     if objective.smoothing is not None:
         values -= slab.weighted((at_loss * each * slope)[:, None])
     if slab.probabilities is not None:
@@ -173,7 +179,7 @@ def sweep(
     batch: Batch,
     objective: Objective,
     *,
-    extras: Extras = Extras(),
+    extras: Extras,
     known: Tensor | None = None,
     records: Tensor | None = None,
     results: PerToken = PerToken(),

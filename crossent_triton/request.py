@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels.arguments import RECORD_WORDS, Extras, Objective, PerToken
+from .kernels.arguments import EXTRAS, RECORD_WORDS, Extras, Objective, PerToken
+from .modes import Outputs
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -29,7 +30,7 @@ class Request(NamedTuple):
 
     @property
     def extras(self) -> Extras:
-        return Extras(self.entropy, self.argmax)
+        return EXTRAS[self.entropy, self.argmax]
 
     @property
     def reduced(self) -> bool:
@@ -49,44 +50,45 @@ def unpacked(integers: list[int], floats: list[float], group: str | None) -> Req
     ignore_index, reduction, stats, entropy, argmax = integers
     gain, squash, smoothing, z_loss = floats
     objective = Objective(ignore_index, gain, squash or None, smoothing or None, z_loss)
-    return Request(objective, None if reduction < 0 else REDUCTIONS[reduction], bool(stats), bool(entropy), bool(argmax), group)
+    return Request(
+        objective, None if reduction < 0 else REDUCTIONS[reduction], bool(stats), bool(entropy), bool(argmax), group
+    )
 
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def new_results(like: Tensor, tokens: int, request: Request) -> PerToken:
-    def buffer(wanted: bool, dtype: torch.dtype = accumulator_dtype(like)) -> Tensor | None:
-        return like.new_empty(tokens, dtype=dtype) if wanted else None
-
-    return PerToken(
-        loss=buffer(request.reduction is not None),
-        weight=buffer(request.reduction == "mean"),
-        log_probs=buffer(request.stats),
-        logsumexp=buffer(request.stats),
-        entropy=buffer(request.entropy),
-        argmax=buffer(request.argmax, torch.int64),
+def new_results(like: Tensor, tokens: int, request: Request, weights: bool = True) -> PerToken:
+    """`weights` is false where the denominator is known beforehand."""
+    dtype = accumulator_dtype(like)
+    floats = (
+        request.reduction is not None,
+        weights and request.reduction == "mean",
+        request.stats,
+        request.stats,
+        request.entropy,
     )
+    buffers = [like.new_empty(tokens, dtype=dtype) if wanted else None for wanted in floats]
+    return PerToken._make([*buffers, like.new_empty(tokens, dtype=torch.int64) if request.argmax else None])
 
 
 def new_records(like: Tensor, *tokens: int) -> Tensor:
     return like.new_empty((*tokens, RECORD_WORDS), dtype=accumulator_dtype(like))
 
 
-def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
-    """A custom operator cannot return None."""
-    return like.new_empty(0) if tensor is None else tensor
-
-
-def shaped(outputs: tuple[Tensor, ...], shape: torch.Size, request: Request) -> tuple[Tensor, TokenStats | None]:
+def shaped(outputs: Outputs, shape: torch.Size, request: Request) -> tuple[Tensor, TokenStats | None]:
     """(loss, log_probs, logsumexp, entropy, argmax, ...) as the caller gets them. Next to a loss, detached."""
-    loss = outputs[0].view(shape) if request.reduction == "none" else outputs[0]
+
+    def per_token(values: Tensor) -> Tensor:
+        return values if len(shape) == 1 else values.view(shape)
+
+    def field(index: int) -> Tensor:
+        return per_token(outputs[index] if request.reduction is None else outputs[index].detach())
+
+    loss = per_token(outputs[0]) if request.reduction == "none" else outputs[0]
     if not request.stats:
         return loss, None
-
-    def field(tensor: Tensor) -> Tensor:
-        return (tensor if request.reduction is None else tensor.detach()).view(shape)
-
-    entropy, argmax = field(outputs[3]) if request.entropy else None, field(outputs[4]) if request.argmax else None
-    return loss, TokenStats(field(outputs[1]), field(outputs[2]), entropy, argmax)
+    return loss, TokenStats(
+        field(1), field(2), field(3) if request.entropy else None, field(4) if request.argmax else None
+    )

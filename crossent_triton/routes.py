@@ -9,7 +9,7 @@ from . import stateless
 from .backend import kernels
 from .checks import check_label_range
 from .guessing import Guessed, can_guess
-from .kernels.arguments import Gradients, Guess, Normalizer, PerToken, Upstream
+from .kernels.arguments import Check, Gradients, Guess, Normalizer, Upstream
 from .kernels.tiling import NARROW_CLASSES
 from .layout import as_rows, gradient_like, overlaps_itself, token_count, with_adjacent_classes
 from .modes import has_saved_tensor_hooks, is_plain_eager
@@ -22,33 +22,23 @@ class RowLoss(NamedTuple):
     request: Request
     normalizer: Normalizer
 
-    def new_gradient(self, logits: Tensor) -> Tensor:
-        return gradient_like(logits, same_offset=True)
-
-    def sweep(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess, checking: bool) -> PerToken:
-        # The denominator is known before the sweep, so the tokens' weights are not needed.
-        results = new_results(tensors[0], token_count(tensors[0]), self.request._replace(reduction="sum"))
-        kernels().sweep(
-            stateless.batch_of(*tensors), self.request.objective, extras=self.request.extras, results=results,
-            upstream=upstream, gradients=Gradients(gradient), guess=guess, checking=checking,
-        )  # fmt: skip
-        return results
-
-    def first_pass(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> tuple[Tensor, ...]:
-        batch, ignore_index = stateless.batch_of(*tensors), self.request.objective.ignore_index
-        normalizer = 1.0 if self.request.reduction == "sum" else self.normalizer
+    def run(self, tensors: Any, upstream: Upstream, guess: Guess) -> tuple[tuple[Tensor, ...], Tensor, Check]:
+        request, batch, launches = self.request, stateless.batch_of(*tensors), kernels()
+        logits, tokens, ignore_index = batch.logits, token_count(batch.logits), request.objective.ignore_index
+        normalizer = 1.0 if request.reduction == "sum" else self.normalizer
         if batch.labels is not None:
-            check_label_range(batch.labels, batch.logits.shape[-1], ignore_index)
+            check_label_range(batch.labels, logits.shape[-1], ignore_index)
         elif normalizer is None:
-            normalizer = float(token_count(batch.logits))
-        kernels().prepare(upstream.denominator, guess, normalizer, batch, ignore_index)
-        results = self.sweep(tensors, upstream, gradient, guess, checking=False)
+            normalizer = float(tokens)
+        launches.prepare(upstream.denominator, guess, normalizer, batch, ignore_index)
+        results, gradient = new_results(logits, tokens, request, weights=False), gradient_like(logits, same_offset=True)
+        check = launches.sweep(
+            batch, request.objective, extras=request.extras, results=results, upstream=upstream,
+            gradients=Gradients(gradient), guess=guess,
+        )  # fmt: skip
         loss = torch.empty_like(upstream.denominator)
-        kernels().reduce(loss, results.loss, upstream.denominator)
-        return (loss, *results[2:]) if self.request.stats else (loss,)
-
-    def check(self, tensors: Any, upstream: Upstream, gradient: Tensor, guess: Guess) -> None:
-        self.sweep(tensors, upstream, gradient, guess, checking=True)
+        launches.reduce(loss, results.loss, upstream.denominator)
+        return (loss, *results[2:]) if request.stats else (loss,), gradient, check
 
     def native(self, tensors: Any) -> Tensor:
         return stateless.native_loss(*tensors, self.normalizer, self.request)  # type: ignore[call-arg]

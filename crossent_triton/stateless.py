@@ -11,11 +11,8 @@ from .checks import check_label_range
 from .kernels.arguments import Batch, Gradients, PerToken, Upstream
 from .kernels.tiling import NARROW_CLASSES
 from .layout import gradient_like, token_count
-from .modes import is_plain_eager, operator, refuse_second_derivative
-from .request import Request, accumulator_dtype, new_records, new_results, or_empty, unpacked
-
-# loss, log_probs, logsumexp, entropy, argmax; then, for backward, the denominator and the records.
-Scores = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+from .modes import Outputs, is_plain_eager, operator, refuse_second_derivative, save_for_backward
+from .request import Request, new_records, new_results, unpacked
 
 
 def batch_of(logits: Tensor, target: Tensor, weight: Tensor | None, first_class: Tensor | None = None) -> Batch:
@@ -25,29 +22,36 @@ def batch_of(logits: Tensor, target: Tensor, weight: Tensor | None, first_class:
 
 def reduced_outputs(
     results: PerToken, normalizer: Tensor | None, request: Request, like: Tensor, fake: bool = False
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The first six of `Scores`."""
+) -> Outputs:
+    """The loss, log_probs, logsumexp, entropy and argmax, then the denominator."""
     loss, denominator = results.loss, None
     if request.reduced:
-        loss, denominator = (like.new_empty((), dtype=accumulator_dtype(like)) for _ in range(2))
+        loss, denominator = results.loss.new_empty(()), results.loss.new_empty(())
         if not fake:
             divisor = 1.0 if request.reduction == "sum" else normalizer
             rows_for(like).reduce(loss, results.loss, divisor, results.weight, denominator)
-    return tuple(or_empty(each, like) for each in (loss, *results[2:], denominator))  # type: ignore[return-value]
+    return loss, *results[2:], denominator
 
 
 def upstream_of(gradients: tuple[Tensor | None, ...], denominator: Tensor, request: Request) -> Upstream:
-    """From the gradients of the first four of `Scores`."""
+    """From the gradients of the first four of `reduced_outputs`."""
     # A tracing compiler may send gradients for outputs that were not asked for, or that are detached.
-    wanted = request.reduction is not None, *[request.reduction is None] * 2, request.reduction is None and request.entropy
+    wanted = (
+        request.reduction is not None,
+        *[request.reduction is None] * 2,
+        request.reduction is None and request.entropy,
+    )
     loss, *stats = (g.contiguous() if g is not None and w else None for g, w in zip(gradients, wanted, strict=False))
     return Upstream(loss, denominator, None, *stats) if request.reduced else Upstream(None, None, loss, *stats)
 
 
+def saves_records(logits: Tensor, request: Request) -> bool:
+    """For narrow rows, gathering the statistics again moves fewer bytes than saving them."""
+    return logits.shape[-1] > NARROW_CLASSES or request.group is not None
+
+
 def records_for(logits: Tensor, request: Request) -> Tensor | None:
-    """None for narrow rows: gathering their statistics again moves fewer bytes than saving them."""
-    wanted = logits.shape[-1] > NARROW_CLASSES or request.group is not None
-    return new_records(logits, token_count(logits)) if wanted else None
+    return new_records(logits, token_count(logits)) if saves_records(logits, request) else None
 
 
 def score(
@@ -60,7 +64,7 @@ def score(
     floats: list[float],
     group: str | None,
     inplace: bool,
-) -> Scores:
+) -> Outputs:
     request, batch = unpacked(integers, floats, group), batch_of(logits, target, weight, first_class)
     results, records = new_results(logits, token_count(logits), request), records_for(logits, request)
     if group is None and batch.labels is not None:
@@ -69,13 +73,15 @@ def score(
     rows_for(logits).sweep(batch, request.objective, extras=request.extras, records=records, results=direct)
     if group is not None and records is not None:
         sharding.complete(records, target, request, results)
-    return *reduced_outputs(results, normalizer, request, logits), or_empty(records, logits)
+    return *reduced_outputs(results, normalizer, request, logits), records
 
 
-def fake_score(logits: Tensor, target: Tensor, weight: Any, normalizer: Any, first_class: Any, *settings: Any) -> Scores:
+def fake_score(
+    logits: Tensor, target: Tensor, weight: Any, normalizer: Any, first_class: Any, *settings: Any
+) -> Outputs:
     request = unpacked(*settings[:3])
     results = new_results(logits, token_count(logits), request)
-    return *reduced_outputs(results, None, request, logits, fake=True), or_empty(records_for(logits, request), logits)
+    return *reduced_outputs(results, None, request, logits, fake=True), records_for(logits, request)
 
 
 def new_gradients(logits: Tensor, target: Tensor, needed: list[bool], placement: str) -> Gradients:
@@ -91,43 +97,43 @@ def score_backward(
     target: Tensor,
     weight: Tensor | None,
     first_class: Tensor | None,
-    records: Tensor,
+    records: Tensor | None,
     upstream: list[Tensor | None],
     integers: list[int],
     floats: list[float],
+    group: str | None,
     needed: list[bool],
     placement: str,
-) -> tuple[Tensor, Tensor]:
-    request, gradients = unpacked(integers, floats, None), new_gradients(logits, target, needed, placement)
+) -> Outputs:
+    request, gradients = unpacked(integers, floats, group), new_gradients(logits, target, needed, placement)
     if placement == "inplace" and needed[0]:
         torch.autograd.graph.increment_version(logits)
     rows_for(logits).sweep(
         batch_of(logits, target, weight, first_class),
         request.objective,
         extras=request.extras,
-        known=records if records.dim() == 2 else None,
+        known=records if saves_records(logits, request) else None,
         upstream=Upstream(*upstream),
         gradients=gradients,
     )
-    return or_empty(gradients.logits, logits), or_empty(gradients.probabilities, logits)
+    return tuple(gradients)
 
 
-def fake_score_backward(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    gradients = new_gradients(logits, target, *rest[-2:])
-    return or_empty(gradients.logits, logits), or_empty(gradients.probabilities, logits)
+def fake_score_backward(logits: Tensor, target: Tensor, *rest: Any) -> Outputs:
+    return tuple(new_gradients(logits, target, *rest[-2:]))
 
 
 def native_loss(logits: Tensor, target: Tensor, weight: Tensor | None, normalizer: Any, request: Request) -> Tensor:
     """The loss of these rows from differentiable operators."""
     target = target.movedim(-1, 1) if target.is_floating_point() else target.view(logits.shape[:-1])
-    return native.cross_entropy(logits.movedim(-1, 1), target, weight, request.objective, str(request.reduction), normalizer)
+    return native.cross_entropy(
+        logits.movedim(-1, 1), target, weight, request.objective, str(request.reduction), normalizer
+    )
 
 
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Scores) -> None:
-    ctx.save_for_backward(*inputs[:5], *output[5:])
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    save_for_backward(ctx, *inputs[:5], *output[5:], constant=output[4:])
     ctx.settings = inputs[5:]
-    ctx.mark_non_differentiable(*output[4:])
-    ctx.set_materialize_grads(False)
 
 
 def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -143,9 +149,11 @@ def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     else:
         placement = "traced" if not is_plain_eager(logits) else "inplace" if inplace else "eager"
         upstream = list(upstream_of(gradients, denominator, request))
-        found = run_backward(logits, target, weight, first_class, records, upstream, integers, floats, needed, placement)
+        found = run_backward(
+            logits, target, weight, first_class, records, upstream, integers, floats, group, needed, placement
+        )
     return *(each if need else None for each, need in zip(found, needed, strict=True)), *[None] * 7
 
 
-run = operator("score", score, fake_score, setup_context=setup_context, backward=backward)
-run_backward = operator("score_backward", score_backward, fake_score_backward)
+run = operator("score", score, fake_score, 7, setup_context=setup_context, backward=backward)
+run_backward = operator("score_backward", score_backward, fake_score_backward, 2)

@@ -1,4 +1,4 @@
-"""A head split by vocabulary, under data parallelism: `torchrun --standalone --nproc-per-node 4 examples/parallel.py`."""
+"""A head split by vocabulary, under data parallelism: `torchrun --nproc-per-node 4 examples/parallel.py`."""
 
 import os
 

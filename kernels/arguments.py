@@ -4,7 +4,7 @@
 because the plain PyTorch path shares it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 Array = Any
 # What "mean" divides by: a number, a 0-d tensor, or None for the total weight of the counted tokens.
 Normalizer = Tensor | float | None
+# Takes the true upstream gradient, and launches a kernel again to check the one that it guessed.
+Check = Callable[[Tensor], None]
 
 
 class Objective(NamedTuple):
@@ -60,12 +62,26 @@ class Statistics(NamedTuple):
 RECORD_WORDS = len(Statistics._fields)
 
 
-@dataclass(frozen=True)
-class Extras:
-    """The optional statistics to gather. A compile-time constant, as a bool in a tuple is not."""
+class Constant(str):
+    """Named compile-time constants, as one kernel argument.
 
-    entropy: bool = False
-    argmax: bool = False
+    A string, because Triton 3.6 mangles a tuple of constants, and a hook on compilation needs them as JSON.
+    """
+
+    def __new__(cls, **fields: int) -> "Constant":
+        constant = super().__new__(cls, " ".join(f"{name}={value}" for name, value in fields.items()))
+        vars(constant).update(fields)
+        return constant
+
+
+class Extras(Constant):
+    """The optional statistics to gather."""
+
+    entropy: bool
+    argmax: bool
+
+
+EXTRAS = {(e, a): Extras(entropy=e, argmax=a) for e in (False, True) for a in (False, True)}
 
 
 class PerToken(NamedTuple):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .guess import consult
-from .numerics import INF, LOG2_E, reciprocal, store_if_wanted, store_rounded, widened
+from .numerics import LOG2_E, reciprocal, store_if_wanted, store_rounded, widened
 from .objective import loss_upstream
 
 
@@ -16,9 +16,13 @@ def load_broadcast(factor, start, offsets, mask):
         values = tl.load(factor.tensor + start + offsets, mask)
     else:
         # Only the block's start is divided in 64 bits, which takes several times as long.
+        period = tl.cast(factor.period, tl.uint32)
         index = (start % factor.period).to(tl.uint32) + offsets.to(tl.uint32)
-        index = index % tl.cast(factor.period, tl.uint32) // tl.cast(factor.repeat, tl.uint32)
-        values = tl.load(factor.tensor + index, mask)
+        if period >= offsets.shape[0]:  # the usual case of many labels wraps once at most
+            index = tl.minimum(index, index - period)
+        else:
+            index %= period
+        values = tl.load(factor.tensor + index // tl.cast(factor.repeat, tl.uint32), mask)
     return widened(values)
 
 
@@ -41,26 +45,27 @@ def binary_tile(tile, inside, logits, targets, weight, pos_weight, losses, sums,
     # loss = positive * softplus(-x) + negative * softplus(x), arranged so that nothing cancels.
     positive, negative = boost * y, 1.0 - y
     e = tl.exp2(tl.abs(x) * -LOG2_E)
-    softened = log1p(e)
-    loss = (positive + negative) * softened + tl.where(x < 0.0, -positive, negative) * x
-    loss = w * tl.where(x == -INF, tl.where(y == 0.0, 0.0, INF - INF), loss)
-    store_if_wanted(losses, start + offsets, loss, inside)
-    if sums is not None:
-        tl.store(sums + tile, tl.sum(tl.where(inside, loss, 0.0)))
-
     scale = w * loss_upstream(upstream, start + offsets, inside)
     if gradients.logits is not None:
         # sigmoid(x) and sigmoid(-x) are e / (1 + e) and 1 / (1 + e), in one order or the other.
         slope = tl.where(x < 0.0, negative * e - positive, negative - positive * e) * reciprocal(1.0 + e)
         store_rounded(gradients.logits + start + offsets, scale * slope, inside & writing)
+
+    softened, below, above = log1p(e), tl.minimum(x, 0.0), tl.maximum(x, 0.0)
     if gradients.probabilities is not None:
-        slope = (boost - 1.0) * softened - tl.where(x < 0.0, boost, 1.0) * x
+        slope = (boost - 1.0) * softened - boost * below - above
         store_rounded(gradients.probabilities + start + offsets, scale * slope, inside)
+    # A logit of -inf adds nothing where the target is 0. Elsewhere it is NaN, as in PyTorch.
+    missed = tl.where(y == 0.0, 0.0, (positive + below * 0.0) * below)
+    loss = w * ((positive + negative) * softened + negative * above - missed)
+    store_if_wanted(losses, start + offsets, loss, inside)
+    if sums is not None:
+        tl.store(sums + tile, tl.sum(tl.where(inside, loss, 0.0)))
 
 
 @triton.jit(do_not_specialize=["tiles", "last", "checking"])
-def binary_kernel(logits, targets, weight, pos_weight, losses, sums, upstream, gradients, guess, tiles, last,
-                  checking, BLOCK: tl.constexpr):  # fmt: skip
+def binary_kernel(upstream, checking, logits, targets, weight, pos_weight, losses, sums, gradients, guess, tiles,
+                  last, BLOCK: tl.constexpr):  # fmt: skip
     """Write whichever of `losses` (one an element), `sums` (one a tile) and `gradients` is given.
 
     The last tile has `last` elements. Only it is masked, so the rest use 16-byte accesses at any size.
@@ -72,6 +77,7 @@ def binary_kernel(logits, targets, weight, pos_weight, losses, sums, upstream, g
             inside = tl.full([BLOCK], 1, tl.int1)
             binary_tile(tile, inside, logits, targets, weight, pos_weight, losses, sums, upstream, gradients, writing)
         else:
-            inside = tl.arange(0, BLOCK) < last
+            # `tiles - tile` is 1. Without it, every program would work out this mask before the loop.
+            inside = tl.arange(0, BLOCK) < last * (tiles - tile)
             binary_tile(tile, inside, logits, targets, weight, pos_weight, losses, sums, upstream, gradients, writing)
         tile += tl.num_programs(0)

@@ -14,6 +14,7 @@ from .numerics import INTERPRETED, TRITON_VERSION
 from .tiling import L2_MIB, Machine
 
 planner_lock = threading.Lock()
+compiled_kernels: dict[tuple[Any, ...], Any] = {}
 
 
 def entered(device: torch.device) -> torch.cuda.device:
@@ -49,11 +50,39 @@ def without_cluster_planner() -> Iterator[None]:
             passes.add_plan_cta = planner
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, warps: int = 4, ctas: int = 1) -> None:
-    # The interpreter computes in NumPy, which would warn about the infinities that padding is made of.
-    place = numpy.errstate(all="ignore") if INTERPRETED else entered(device)
-    with place, without_cluster_planner() if ctas > 1 and TRITON_VERSION == (3, 8) else contextlib.nullcontext():
-        # Without `debug`, tl.device_assert is compiled out.
-        kernel[(programs,)](
-            *arguments, num_warps=warps, num_ctas=ctas, debug=True, sanitize_overflow=False, enable_fp_fusion=True
-        )
+def compiled_for(kernel: Any, device: torch.device, arguments: tuple[Any, ...], warps: int, ctas: int) -> Any:
+    """What `kernel[grid]` would run, without its checks that cannot fail here.
+
+    Those take as long again as the launch, and with a small vocabulary four launches would outlast the step.
+    The key is still Triton's own account of the arguments.
+    """
+    key = kernel.fn, device, warps, ctas, *kernel.device_caches[device.index or 0][-1](*arguments)[1]
+    if (compiled := compiled_kernels.get(key)) is None:
+        with without_cluster_planner() if ctas > 1 and TRITON_VERSION == (3, 8) else contextlib.nullcontext():
+            # Without `debug`, tl.device_assert is compiled out.
+            options = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
+            compiled = kernel.run(*arguments, grid=None, warmup=True, num_warps=warps, num_ctas=ctas, **options)
+        compiled_kernels[key] = compiled
+    return compiled
+
+
+def launch(
+    kernel: Any,
+    device: torch.device,
+    programs: int,
+    *arguments: Any,
+    warps: int = 4,
+    ctas: int = 1,
+    compiled: Any = None,
+) -> Any:
+    """Returns the machine code, which a launch with arguments of the same kinds can pass as `compiled`."""
+    if INTERPRETED.value:
+        with numpy.errstate(all="ignore"):  # or NumPy would warn about the infinities that padding is made of
+            return kernel[(programs,)](*arguments)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with entered(device):
+            return launch(kernel, device, programs, *arguments, warps=warps, ctas=ctas, compiled=compiled)
+    if compiled is None:
+        compiled = compiled_for(kernel, device, arguments, warps, ctas)
+    compiled[programs, 1, 1](*arguments)
+    return compiled

@@ -15,7 +15,7 @@ from .statistics import absorb, across_lanes, empty_statistics, load_record, sto
 
 
 @triton.jit
-def sweep_row(row, batch, objective, known, records, results, upstream, gradients, writing,
+def sweep_row(row, batch, objective, known, records, results, upstream, gradients, checking, writing,
               EXTRAS: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     SOFT: tl.constexpr = batch.probabilities is not None
     STEP: tl.constexpr = TILING.step
@@ -50,7 +50,8 @@ def sweep_row(row, batch, objective, known, records, results, upstream, gradient
         if records is not None:
             store_record(records, row.token, s, row.present)
         if batch.first_class is None:
-            write_results(results, s, row.token, row.present, row.counted, objective, SOFT)
+            # By the time of a check, the results are the caller's.
+            write_results(results, s, row.token, row.present & (checking == 0), row.counted, objective, SOFT)
     else:
         s = load_record(known, row.token, row.present)
 
@@ -72,12 +73,14 @@ def sweep_row(row, batch, objective, known, records, results, upstream, gradient
 
 
 @triton.jit(do_not_specialize=["tokens", "inner_tokens", "checking"])
-def row_kernel(batch, objective, known, records, results, upstream, gradients, guess,
-               tokens, inner_tokens, classes, checking, EXTRAS: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+def row_kernel(upstream, checking, batch, objective, known, records, results, gradients, guess,
+               tokens, inner_tokens, classes, EXTRAS: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     """Take statistics from `known` or gather them; write whichever of `records`, `results` and `gradients` is given."""
     tiles, writing = consult(guess, upstream, checking, tokens if TILING.wide else tl.cdiv(tokens, TILING.lanes))
     tile = tl.program_id(0)
     while tile < tiles:
         row = locate_row(tile, batch, objective, tokens, inner_tokens, classes, TILING)
-        sweep_row(row, batch, objective, known, records, results, upstream, gradients, writing, EXTRAS, TILING)
+        sweep_row(
+            row, batch, objective, known, records, results, upstream, gradients, checking, writing, EXTRAS, TILING
+        )
         tile += tl.num_programs(0)

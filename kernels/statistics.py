@@ -110,7 +110,18 @@ def across_lanes(lanes, objective, SOFT: tl.constexpr, WEIGHTED: tl.constexpr, E
     if SOFT and WEIGHTED:
         aimed, aimed_mass = tl.sum(s.aimed), tl.sum(s.aimed_mass)
     return Statistics(
-        peak, tl.sum(s.total), moment, picked, picked_mass, aimed, aimed_mass, spread, spread_mass, top, argmax, s.classes
+        peak,
+        tl.sum(s.total),
+        moment,
+        picked,
+        picked_mass,
+        aimed,
+        aimed_mass,
+        spread,
+        spread_mass,
+        top,
+        argmax,
+        s.classes,
     )
 
 

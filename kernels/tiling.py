@@ -1,8 +1,9 @@
 """The launch table: how the row kernel cuts up a row, by GPU, dtype and width. Nothing is autotuned."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from .arguments import Constant
 
 # Rows up to this width share a program.
 NARROW_CLASSES = 512
@@ -38,8 +39,7 @@ STREAMING = Tuning(warps=8, ctas=1, held_values=32, step_values=32)
 L2_MIB = {80: 40, 86: 6, 89: 48, 90: 50, 100: 126, 103: 126, 120: 64}
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(Constant):
     """A compile-time constant of the row kernel. `blocks.py` explains lanes and runs."""
 
     wide: bool
@@ -51,11 +51,7 @@ class Tiling:
     streamed: int  # runs that each lane reads first, and again for the gradient
     held: int  # runs that each lane reads last, and once
     whole: int  # held runs that need no mask; negative if some streamed ones do
-
-    @property
-    def stride(self) -> int:
-        """Columns from one of a lane's runs to its next."""
-        return self.ctas * self.lanes * self.vector if self.wide else self.vector
+    stride: int  # columns from one of a lane's runs to its next
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -84,6 +80,16 @@ def split_runs(runs: int, most_held: int, longest_step: int) -> tuple[int, int, 
     return min(splits)[1:]
 
 
+def tiled(classes: int, wide: bool, warps: int, ctas: int, lanes: int, vector: int, *limits: int) -> Tiling:
+    stride = ctas * lanes * vector if wide else vector
+    longest_body, shortest_body = (classes // vector * vector, classes - vector + 1) if wide else (classes, classes)
+    step, streamed, held = split_runs(ceil_div(longest_body, stride), *limits)
+    return Tiling(
+        wide=wide, warps=warps, ctas=ctas, lanes=lanes, vector=vector, step=step, streamed=streamed, held=held,
+        whole=shortest_body // stride - streamed, stride=stride,
+    )  # fmt: skip
+
+
 @functools.cache
 def wide_tiling(classes: int, itemsize: int, operands: int, tuning: Tuning, warp_size: int) -> Tiling:
     """`operands` is how many values each logit brings: itself, its probability, its class weight."""
@@ -93,11 +99,7 @@ def wide_tiling(classes: int, itemsize: int, operands: int, tuning: Tuning, warp
     per_thread = max(most_held * vector, 128 // operands)
     all_warps = min(ceil_power_of_2(ceil_div(classes, per_thread * warp_size)), tuning.warps * tuning.ctas)
     warps = min(all_warps, tuning.warps)
-    runs = ceil_div(classes // vector, all_warps * warp_size)
-    step, streamed, held = split_runs(runs, most_held, longest_step)
-    shortest_body = (classes - vector + 1) // vector
-    whole = shortest_body // (all_warps * warp_size) - streamed
-    return Tiling(True, warps, all_warps // warps, warps * warp_size, vector, step, streamed, held, whole)
+    return tiled(classes, True, warps, all_warps // warps, warps * warp_size, vector, most_held, longest_step)
 
 
 @functools.cache
@@ -106,9 +108,7 @@ def narrow_tiling(classes: int, itemsize: int, adjacent: bool, warp_size: int) -
     per_access = 16 // itemsize if adjacent and classes % 16 == 0 else 1
     # Every thread of a row repeats its results and coefficients, so a row gets few.
     threads = min(ceil_power_of_2(ceil_div(classes, 16 * min(per_access, 2))), 32) if adjacent else 1
-    vector = threads * per_access
-    step, streamed, held = split_runs(ceil_div(classes, vector), 24, 8)
-    return Tiling(False, 4, 1, 4 * warp_size // threads, vector, step, streamed, held, classes // vector - streamed)
+    return tiled(classes, False, 4, 1, 4 * warp_size // threads, threads * per_access, 24, 8)
 
 
 def interpreter_tiling(classes: int, itemsize: int, tokens: int) -> Tiling:
@@ -116,9 +116,7 @@ def interpreter_tiling(classes: int, itemsize: int, tokens: int) -> Tiling:
     if classes > NARROW_CLASSES and tokens <= 16:
         return wide_tiling(classes, itemsize, 1, Tuning(warps=32, ctas=1, held_values=48, step_values=32), 32)
     vector = min(ceil_power_of_2(classes), 2**16)
-    rows = min(ceil_power_of_2(tokens), 2**18 // vector)
-    step, streamed, held = split_runs(ceil_div(classes, vector), 1, 1)
-    return Tiling(False, 4, 1, rows, vector, step, streamed, held, classes // vector - streamed)
+    return tiled(classes, False, 4, 1, min(ceil_power_of_2(tokens), 2**18 // vector), vector, 1, 1)
 
 
 def programs_within_l2(tiling: Tiling, reread_bytes: int, machine: Machine) -> int | None:

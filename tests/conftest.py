@@ -14,7 +14,6 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads())
 
 
-
 def pytest_configure():
     """The interpreter patches the whole language anew for each call of a helper, which is most of its time."""
     if INTERPRETED:
@@ -53,7 +52,7 @@ def launches(monkeypatch):
 
     def recording(kernel, *arguments, **options):
         names.append(kernel.__name__)
-        launch(kernel, *arguments, **options)
+        return launch(kernel, *arguments, **options)
 
     monkeypatch.setattr(module, "launch", recording)
     yield names

@@ -77,7 +77,9 @@ def linear_cross_entropy(hidden, head, target, *, linear_bias=None, weight=None,
 
 def assert_value(actual, expected, tolerance=1e-5):
     assert actual.dtype in (torch.float32, torch.float64)
-    torch.testing.assert_close(actual.detach().double(), expected.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(
+        actual.detach().double(), expected.detach(), rtol=tolerance, atol=tolerance, equal_nan=True
+    )
 
 
 def assert_gradient(actual, expected, floor=None):

@@ -19,7 +19,17 @@ from . import conftest, oracle
 from .oracle import DEVICE, labels, leaf, randn, relative_error
 
 COMMON = ["logits", "linear", "trouble_on_one_rank"]
-TWO = [*COMMON, "plain_path", "collectives", "bad_labels", "compiled", "dtensor_logits", "dtensor_head", "data_parallel", "hf_models"]
+TWO = [
+    *COMMON,
+    "plain_path",
+    "collectives",
+    "bad_labels",
+    "compiled",
+    "dtensor_logits",
+    "dtensor_head",
+    "data_parallel",
+    "hf_models",
+]
 THREE = [*COMMON, "dtensor_logits", "dtensor_head", "empty_shard"]
 FOUR = ["logits", "linear", "two_dimensions", "hf_two_dimensions"]
 OPTIONS = {"label_smoothing": 0.1, "softcap": 8.0, "logit_scale": 1.5, "z_loss": 0.01}
@@ -45,7 +55,9 @@ def check_logits(widths, reduction="mean", known_start=True, **options):
     whole, target, weight = randn(5, classes), labels(5, classes, 0.2), randn(classes).abs()
     place = {"process_group": dist.group.WORLD, "vocab_start": mine.start if known_start else None}
     local, exact, upstream = leaf(whole[:, mine]), oracle.double(whole), randn(5)
-    loss, stats = ct.cross_entropy(local, target, weight[mine], reduction=reduction, return_stats=True, **place, **options)
+    loss, stats = ct.cross_entropy(
+        local, target, weight[mine], reduction=reduction, return_stats=True, **place, **options
+    )
     expected = oracle.cross_entropy(exact, target, weight, reduction=reduction, **options)
     scored = ct.token_stats(local, target, entropy=True, temperature=0.7, **place)
     floats = oracle.token_stats(exact, target, temperature=0.7)[:3]
@@ -173,7 +185,9 @@ def compiled():
 
     def loss_of(hidden, head):
         place = {"process_group": dist.group.WORLD}
-        return ct.linear_cross_entropy(hidden, head, target, **place) + ct.cross_entropy(hidden @ head.t(), target, **place)
+        return ct.linear_cross_entropy(hidden, head, target, **place) + ct.cross_entropy(
+            hidden @ head.t(), target, **place
+        )
 
     results = []
     for function in (loss_of, torch.compile(loss_of, backend="aot_eager", fullgraph=True)):
@@ -216,7 +230,9 @@ def dtensor_logits():
         check_dtensor_logits(mesh, dim)
         check_dtensor_logits(mesh, dim, reduction="none")
     whole, soft = randn(7, 5), randn(7, 5).softmax(1)
-    oracle.assert_value(ct.cross_entropy(spread(whole, mesh, 0), soft).full_tensor(), oracle.cross_entropy(whole.double(), soft))
+    oracle.assert_value(
+        ct.cross_entropy(spread(whole, mesh, 0), soft).full_tensor(), oracle.cross_entropy(whole.double(), soft)
+    )
     with pytest.raises(ValueError, match="redistribute"):
         ct.cross_entropy(DTensor.from_local(whole, mesh, [Partial()]), labels(7, 5))
     with pytest.raises(ValueError, match="global shape"):
@@ -360,9 +376,13 @@ def main(store, rank, world, *names):
     from crossent_triton.kernels import launch as module
 
     launches, launch = [], module.launch
-    module.launch = lambda *arguments, **options: (launches.append(1), launch(*arguments, **options))
+    module.launch = lambda *arguments, **options: launches.append(1) or launch(*arguments, **options)
     dist.init_process_group(
-        "nccl" if DEVICE == "cuda" else "gloo", f"file://{store}", datetime.timedelta(seconds=300), int(world), int(rank)
+        "nccl" if DEVICE == "cuda" else "gloo",
+        f"file://{store}",
+        datetime.timedelta(seconds=300),
+        int(world),
+        int(rank),
     )
     for name in names:
         if "hf" not in name or importlib.util.find_spec("transformers"):

@@ -25,7 +25,9 @@ def test_without_a_gpu_it_checks_and_does_not_time(tmp_path):
     status, output = command("bench", "--out", tmp_path)
     assert status == 0 and "nothing was timed" in output and "V=262144" in output, output
     (results,) = tmp_path.glob("*.json")
-    assert all(row["gradient_error"] < 0.004 and "step_ms" not in row for row in json.loads(results.read_text())["rows"])
+    assert all(
+        row["gradient_error"] < 0.004 and "step_ms" not in row for row in json.loads(results.read_text())["rows"]
+    )
     assert list(tmp_path.glob("*.png"))
 
 

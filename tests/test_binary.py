@@ -16,7 +16,9 @@ def check(logits, target, weight=None, pos_weight=None, reduction="mean", upstre
     ours, exact, exact_target = leaf(logits), oracle.double(logits), oracle.double(target)
     weights = [None if each is None else each.double() for each in (weight, pos_weight)]
     loss = binary_cross_entropy_with_logits(ours, target, weight, reduction=reduction, pos_weight=pos_weight)
-    expected = F.binary_cross_entropy_with_logits(exact, exact_target, weights[0], reduction=reduction, pos_weight=weights[1])
+    expected = F.binary_cross_entropy_with_logits(
+        exact, exact_target, weights[0], reduction=reduction, pos_weight=weights[1]
+    )
     oracle.assert_value(loss, expected)
     upstream = upstream * (torch.randn_like(loss) if loss.dim() else torch.ones_like(loss))
     loss.backward(upstream)

@@ -122,6 +122,8 @@ def test_bad_label_inside_the_kernel(classes, label, monkeypatch, launches):
 @pytest.mark.gpu
 def test_bad_label_on_a_gpu():
     """In a process of its own, because the assert ends the CUDA context."""
-    script = "import torch, crossent_triton as c; c.cross_entropy(torch.zeros(1, 8).cuda(), torch.tensor([8]).cuda()).item()"
+    script = (
+        "import torch, crossent_triton as c; c.cross_entropy(torch.zeros(1, 8).cuda(), torch.tensor([8]).cuda()).item()"
+    )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode and "neither a class index" in result.stdout + result.stderr

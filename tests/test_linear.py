@@ -194,7 +194,11 @@ def test_fp32_logits_keep_log_probabilities_exact(strategy):
 def test_autocast_with_fp32_master_weights(strategy, with_bias):
     hidden, head, bias, target = operands()
     results = []
-    for function, dtype in ((linear_cross_entropy, None), (oracle.linear_cross_entropy, None), (oracle.linear_cross_entropy, torch.float64)):
+    for function, dtype in (
+        (linear_cross_entropy, None),
+        (oracle.linear_cross_entropy, None),
+        (oracle.linear_cross_entropy, torch.float64),
+    ):
         h, w, b = (leaf(each.to(dtype)) for each in (hidden, head, bias))
         with torch.autocast(DEVICE, torch.bfloat16):
             loss = function(h, w, target, linear_bias=b if with_bias else None)

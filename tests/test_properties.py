@@ -75,7 +75,9 @@ def test_cross_entropy(data, classes, dtype, options, seed):
 @given(data=st.data(), classes=st.sampled_from([3, 600]), smoothing=st.sampled_from([0.0, 0.1]))
 def test_special_values(data, classes, smoothing):
     logits, weight = randn(3, classes), oracle.tensor([0.0, 1.0, 2.0] * (classes // 3))
-    places = st.tuples(st.integers(0, 2), st.integers(0, 2), st.sampled_from([-math.inf, math.inf, math.nan, -1e30, 80]))
+    places = st.tuples(
+        st.integers(0, 2), st.integers(0, 2), st.sampled_from([-math.inf, math.inf, math.nan, -1e30, 80])
+    )
     for row, column, value in data.draw(st.lists(places, max_size=4)):
         logits[row, column] = value
     options = {"label_smoothing": smoothing, "reduction": data.draw(st.sampled_from(["mean", "none"]))}

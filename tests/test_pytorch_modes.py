@@ -20,7 +20,9 @@ LOSSES = {
     "cross_entropy": lambda h, w, t: ct.cross_entropy(h @ w.t(), t, softcap=30.0, label_smoothing=0.1),
     "narrow": lambda h, w, t: ct.cross_entropy(h @ w[:9].t(), t.clamp(max=8), reduction="none").sum(),
     "inplace": lambda h, w, t: ct.cross_entropy(h @ w.t(), t, inplace=True, normalizer=5),
-    "return_stats": lambda h, w, t: (out := ct.cross_entropy(h @ w.t(), t, return_stats=True))[0] * out[1].entropy.sum(),
+    "return_stats": lambda h, w, t: (
+        (out := ct.cross_entropy(h @ w.t(), t, return_stats=True))[0] * out[1].entropy.sum()
+    ),
     "probabilities": lambda h, w, t: ct.cross_entropy(h @ w.t(), (h.flip(0) @ w.t()).softmax(1)),
     "token_stats": lambda h, w, t: sum(ct.token_stats(h @ w.t(), t, entropy=True)[:3]).sum(),
     "binary": lambda h, w, t: ct.binary_cross_entropy_with_logits(h @ w.t(), (h.detach() @ w.detach().t()).cos().abs()),
@@ -189,7 +191,9 @@ def test_transforms_are_right_or_raise():
     torch.testing.assert_close(*per_sample)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(logits, tangent)
-        torch.testing.assert_close(*(forward_ad.unpack_dual(f(dual, target)) for f in (ct.cross_entropy, F.cross_entropy)))
+        torch.testing.assert_close(
+            *(forward_ad.unpack_dual(f(dual, target)) for f in (ct.cross_entropy, F.cross_entropy))
+        )
         with pytest.raises(NotImplementedError, match="forward-mode"):
             ct.token_stats(dual, target)
         with pytest.raises(NotImplementedError, match="forward-mode"):
@@ -202,8 +206,8 @@ def test_transforms_are_right_or_raise():
 def test_cuda_graph_capture(loss_of, launches):
     static, stream = inputs(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), Calls():  # the mode takes the route that capture will, and so compiles it
-        step(loss_of, *static)
+    with torch.cuda.stream(stream):
+        step(loss_of, *static[:2], static[2].clamp(min=0))
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

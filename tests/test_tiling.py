@@ -33,4 +33,6 @@ def test_second_reading_is_small_in_a_cluster_and_fits_l2_without():
         t = wide_tiling(classes, 2, 1, SINGLE_BLOCK, 32)
         for machine in (Machine(32, 108, 40 << 20, False), Machine(32, 132, 50 << 20, False)):
             reread = t.streamed * t.stride * 2
-            assert reread * (tiling.programs_within_l2(t, reread, machine) or machine.multiprocessors) <= machine.l2_bytes
+            assert (
+                reread * (tiling.programs_within_l2(t, reread, machine) or machine.multiprocessors) <= machine.l2_bytes
+            )

@@ -22,7 +22,10 @@ def events_of(call, **options):
 
 
 def linear_step(tokens, ignored=0.0, trainable=True, dtype=torch.float32, hidden=H, classes=V, stats=False, **options):
-    states, head = leaf(randn(tokens, hidden, dtype=dtype)), randn(classes, hidden, dtype=dtype).requires_grad_(trainable)
+    states, head = (
+        leaf(randn(tokens, hidden, dtype=dtype)),
+        randn(classes, hidden, dtype=dtype).requires_grad_(trainable),
+    )
     target = labels(tokens, classes, ignored)
 
     def step():
@@ -32,7 +35,9 @@ def linear_step(tokens, ignored=0.0, trainable=True, dtype=torch.float32, hidden
             torch.autograd.grad((result.log_probs if stats else result).sum(), [states, head][: 1 + trainable])
 
     # The results, the one fp32 [N, H] buffer, and the allocator's rounding of small tensors on a GPU.
-    step.allowance = states.nbytes + trainable * head.nbytes + 4 * states.numel() + 8 * tokens + 16384 * (DEVICE == "cuda")
+    step.allowance = (
+        states.nbytes + trainable * head.nbytes + 4 * states.numel() + 8 * tokens + 16384 * (DEVICE == "cuda")
+    )
     return step
 
 
@@ -92,7 +97,10 @@ def test_the_budget_is_held(case, multiple, backend):
 def test_a_frozen_head_and_no_grad_allocate_nothing_of_its_size(autocast, launches):
     hidden, classes = 256, 100_003
     with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-        for step in (linear_step(8, trainable=False, hidden=hidden, classes=classes), torch.no_grad()(linear_step(8, hidden=hidden, classes=classes))):
+        for step in (
+            linear_step(8, trainable=False, hidden=hidden, classes=classes),
+            torch.no_grad()(linear_step(8, hidden=hidden, classes=classes)),
+        ):
             assert peak_bytes(step) < hidden * classes
 
 

@@ -25,7 +25,7 @@ class Epilogue(NamedTuple):
 
 
 def attribute(model: nn.Module, name: str) -> Tensor:
-    return operator.attrgetter(name)(model)  # type: ignore[no-any-return]
+    return operator.attrgetter(name)(model)
 
 
 def is_plain_linear(head: nn.Module) -> bool:
@@ -80,9 +80,11 @@ class Interception:
         shared: dict[str, Any] = {"ignore_index": ignore_index, "normalizer": num_items_in_batch}
         self.stand_in = logits
         if self.hidden is None:
-            return cross_entropy(logits.flatten(0, -2), target.flatten(), **shared)  # type: ignore[no-any-return]
+            return cross_entropy(logits.flatten(0, -2), target.flatten(), **shared)
         if logits.shape[:-1] != tokens and self.epilogue.bias is None:
-            raise RuntimeError("the model dropped tokens after its head, which it did not when probed: use hf.unpatch(model)")
+            raise RuntimeError(
+                "the model dropped tokens after its head, which it did not when probed: use hf.unpatch(model)"
+            )
         target, (logit_scale, softcap, _) = target.reshape(tokens), self.epilogue
 
         def score(hidden: Tensor) -> Any:
@@ -92,11 +94,11 @@ class Interception:
             )  # fmt: skip
 
         self.release_head()
-        return inside_call(self.head, self.hidden, score)  # type: ignore[no-any-return]
+        return inside_call(self.head, self.hidden, score)
 
     def bias(self) -> Tensor | None:
         if self.epilogue.bias is None:
-            return self.head.bias  # type: ignore[no-any-return]
+            return self.head.bias
         added = attribute(self.model, self.epilogue.bias).flatten().to(self.head.weight.dtype)
         return added if self.head.bias is None else added + self.head.bias
 

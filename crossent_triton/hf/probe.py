@@ -155,7 +155,9 @@ def check_loss(model: Any, epilogue: Epilogue, training: bool) -> None:
     rounding = max(torch.finfo(dtype).eps for dtype in (original.logits.dtype, *weight_dtypes))
     tolerance = 1e-4 + 4 * rounding * original.logits.abs().max().item()
     if not abs(patched.loss.item() - original.loss.item()) <= tolerance:
-        raise UnsupportedModelError(f"its loss on a test input is {original.loss.item()}, and ours {patched.loss.item()}")
+        raise UnsupportedModelError(
+            f"its loss on a test input is {original.loss.item()}, and ours {patched.loss.item()}"
+        )
 
 
 def learn_epilogue(model: Any, in_eval_too: bool) -> Epilogue:
@@ -163,7 +165,9 @@ def learn_epilogue(model: Any, in_eval_too: bool) -> Epilogue:
     if any(parameter.is_meta for parameter in parameters):
         raise UnsupportedModelError("it has parameters on the meta device: patch it once its weights are loaded")
     if any_among(*parameters) or any(hasattr(each, "ds_id") or hasattr(each, "_fsdp_flattened") for each in parameters):
-        raise UnsupportedModelError("it is already sharded: patch it before FSDP, ZeRO or tensor parallelism is applied")
+        raise UnsupportedModelError(
+            "it is already sharded: patch it before FSDP, ZeRO or tensor parallelism is applied"
+        )
     if getattr(model.config, "is_encoder_decoder", False) or model.loss_function is not ForCausalLMLoss:
         raise UnsupportedModelError("its loss function is not transformers' causal language model loss")
     if model.get_output_embeddings() is None:

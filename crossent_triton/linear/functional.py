@@ -92,7 +92,9 @@ def check_head(hidden: Tensor, head: Tensor, bias: Tensor | None, target: Tensor
     checks.check_tensor("input", hidden, checks.FLOAT_DTYPES)
     checks.check_tensor("linear_weight", head, checks.FLOAT_DTYPES, hidden.device)
     if hidden.dim() == 0 or head.dim() != 2 or head.shape[1] != hidden.shape[-1]:
-        raise ValueError(f"input must be [..., H] and linear_weight [V, H], got {list(hidden.shape)} and {list(head.shape)}")
+        raise ValueError(
+            f"input must be [..., H] and linear_weight [V, H], got {list(hidden.shape)} and {list(head.shape)}"
+        )
     if bias is not None:
         checks.check_tensor("linear_bias", bias, checks.FLOAT_DTYPES, hidden.device)
         checks.check_shape("linear_bias", bias, head.shape[:1], "one value a class")
@@ -171,9 +173,12 @@ def score_head(
     needed = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in (hidden, head, bias)]
     strategy = None
     if not is_plain_eager(rows):
-        strategy = traced_strategy(operators.problem_of(rows, head, request, dtype, logits_dtype, needed), budget, group)
+        strategy = traced_strategy(
+            operators.problem_of(rows, head, request, dtype, logits_dtype, needed), budget, group
+        )
     outputs = operators.run(
         rows, head, bias, target.flatten().long().contiguous(), None if weight is None else weight.contiguous(),
-        first_class, normalizer_tensor(normalizer, hidden), *packed(request), dtype, logits_dtype, needed, budget, strategy,
+        first_class, normalizer_tensor(normalizer, hidden), *packed(request),
+        dtype, logits_dtype, needed, budget, strategy,
     )  # fmt: skip
     return shaped(outputs, target.shape, request)

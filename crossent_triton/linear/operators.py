@@ -1,6 +1,6 @@
 """The linear head as a differentiable operator: planning a call, and what passes from forward to backward."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from ..backend import uses_kernels
 from ..checks import check_label_range
 from ..kernels.arguments import PerToken, Upstream
 from ..layout import token_count
-from ..modes import operator, refuse_second_derivative
-from ..request import Request, accumulator_dtype, new_records, new_results, or_empty, unpacked
+from ..modes import Outputs, operator, refuse_second_derivative, save_for_backward
+from ..request import Request, accumulator_dtype, new_records, new_results, unpacked
 from . import planner, strategies
 from .planner import Plan, Problem
 from .strategies import Three
@@ -21,18 +21,14 @@ from .tokens import Tokens
 # Shards may differ in width, and ranks must agree without talking. So all plan for a shard of this width.
 NOMINAL_SHARD = 32768
 
-# The first six of `stateless.Scores`. Then the state for backward: the records, the two of `Tokens.saved`,
-# the three sums of "ahead" and the upstream gradient they were made at, and the logits of "keep".
-Outputs = tuple[
-    Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor
-]
-
 
 def problem_of(
     hidden: Tensor, weight: Tensor, request: Request, dtype: torch.dtype, logits_dtype: torch.dtype, needed: list[bool]
 ) -> Problem:
     tokens = token_count(hidden)
-    upstream = "scalar" if request.reduced else "per_token" if request.reduction else "any" if request.entropy else "log_probs"
+    upstream = (
+        "scalar" if request.reduced else "per_token" if request.reduction else "any" if request.entropy else "log_probs"
+    )
     return Problem(
         tokens, tokens, weight.shape[1], weight.shape[0] if request.group is None else NOMINAL_SHARD,
         dtype.itemsize, logits_dtype.itemsize, needed[0], needed[1], needed[2], upstream,
@@ -40,7 +36,9 @@ def problem_of(
     )  # fmt: skip
 
 
-def plan_of(problem: Problem, tokens: Tokens, classes: int, group: str | None, budget: int | None, strategy: str | None) -> Plan:
+def plan_of(
+    problem: Problem, tokens: Tokens, classes: int, group: str | None, budget: int | None, strategy: str | None
+) -> Plan:
     problem = problem._replace(tokens=planner.rounded_up(tokens.count), ranks=sharding.ranks_in(group))
     if group is not None and budget is not None:
         # Only this strategy's memory is independent of a shard's width.
@@ -77,7 +75,11 @@ def linear_score(
     budget: int | None,
     strategy: str | None,
 ) -> Outputs:
-    """`strategy` is given when tracing, where it fixes the shapes of the outputs before the labels are known."""
+    """`strategy` is given when tracing, where it fixes the shapes of the outputs before the labels are known.
+
+    Returns the six of `stateless.reduced_outputs`. Then, for backward: the records, the two of `Tokens.saved`, the
+    three sums of "ahead" and the upstream gradient that they were made at, and the logits of "keep".
+    """
     request = unpacked(integers, floats, group)
     if group is None:
         check_label_range(labels, weight.shape[0], request.objective.ignore_index)
@@ -89,18 +91,27 @@ def linear_score(
     results, records = new_results(hidden, tokens.count, request), new_records(hidden, len(labels)).zero_()
     sums, scale, kept = Three(None, None, None), None, None
     if plan.strategy == "ahead":
-        sums, scale = new_sums(hidden, weight, len(labels) if strategy else tokens.count, needed), strategies.headroom(tiles)
+        sums, scale = (
+            new_sums(hidden, weight, len(labels) if strategy else tokens.count, needed),
+            strategies.headroom(tiles),
+        )
         strategies.forward_ahead(tiles, records[: tokens.count], results, sums, scale)
     else:
         kept = strategies.forward_statistics(tiles, records[: tokens.count], results)
 
     loss, weights = (results.loss, results.weight) if request.reduced else (tokens.put_back(results.loss), None)
-    results = PerToken(loss, weights, *map(tokens.put_back, results[2:5]), tokens.put_back(results.argmax, -1))
-    state = records, *tokens.saved(), *(or_empty(each, hidden) for each in (*sums, scale, kept))
-    return *stateless.reduced_outputs(results, normalizer, request, hidden), *state  # type: ignore[return-value]
+    results = PerToken._make([loss, weights, *map(tokens.put_back, results[2:5]), tokens.put_back(results.argmax, -1)])
+    return (
+        *stateless.reduced_outputs(results, normalizer, request, hidden),
+        records,
+        *tokens.saved(),
+        *sums,
+        scale,
+        kept,
+    )
 
 
-def fake_linear_score(hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def fake_linear_score(hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, *rest: Any) -> Outputs:
     request, needed, strategy = unpacked(*rest[3:6]), rest[8], rest[10]
     tokens, ahead = labels.shape[0], strategy == "ahead"
     sums = new_sums(hidden, weight, tokens, needed if ahead else [False] * 3)
@@ -110,16 +121,15 @@ def fake_linear_score(hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor,
         new_records(hidden, tokens),
         torch.empty_like(labels),
         torch.empty(2, dtype=torch.int64, device="meta" if hidden.device.type == "meta" else "cpu"),
-        *(or_empty(each, hidden) for each in (*sums, scale, None)),
+        *sums,
+        scale,
+        None,
     )
 
 
-def new_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
-    needed = rest[-3]
-    return [
-        each.new_empty(each.shape) if each is not None and need else hidden.new_empty(0)
-        for each, need in zip((hidden, weight, bias), needed, strict=True)
-    ]
+def new_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Outputs:
+    inputs = zip((hidden, weight, bias), rest[-3], strict=True)
+    return tuple(each.new_empty(each.shape) if each is not None and needed else None for each, needed in inputs)
 
 
 def linear_score_backward(
@@ -129,7 +139,7 @@ def linear_score_backward(
     labels: Tensor,
     class_weights: Tensor | None,
     first_class: Tensor | None,
-    state: list[Tensor],
+    state: list[Tensor | None],
     arriving: list[Tensor | None],
     spent: bool,
     integers: list[int],
@@ -140,10 +150,10 @@ def linear_score_backward(
     needed: list[bool],
     budget: int | None,
     strategy: str | None,
-) -> list[Tensor]:
+) -> Outputs:
     """`spent` says that an earlier backward has turned the kept logits into their gradient."""
     request = unpacked(integers, floats, group)
-    records, order, on_host, *sums, scale, kept = state
+    records, order, on_host, *sums, scale, kept = cast(Outputs, state)
     tokens = Tokens.restored(labels, request.objective.ignore_index, order, on_host)
     problem = problem_of(hidden, weight, request, dtype, logits_dtype, needed)
     plan = plan_of(problem, tokens, weight.shape[0], group, budget, strategy)
@@ -153,9 +163,9 @@ def linear_score_backward(
     tiles = Tiles(hidden, weight, bias, class_weights, first_class, tokens, request, plan, dtype, logits_dtype)
 
     buffers = new_gradients(hidden, weight, bias, needed, budget, strategy)
-    out = Three(buffers[0].flatten(0, -2) if needed[0] else None, *(buffers[i] if needed[i] else None for i in (1, 2)))
+    out = Three(buffers[0].flatten(0, -2) if needed[0] else None, buffers[1], buffers[2])
     if tokens.count == 0 or all(each is None for each in (upstream.reduced, *upstream[2:])):
-        return [each.zero_() for each in buffers]
+        return tuple(None if each is None else each.zero_() for each in buffers)
     if scales_only:
         strategies.backward_ahead(tiles, upstream, Three(*sums), scale, out)
         return buffers
@@ -164,15 +174,15 @@ def linear_score_backward(
         tiles.logits(kept.data, tiles.hidden_chunk(rows), slice(0, tiles.classes))
     staged = planner.stages_weight_gradient(problem._replace(tokens=tokens.count), plan)
     # `.data`, so that autograd does not take the overwriting of our own buffer for an error.
-    strategies.backward_from_logits(tiles, upstream, records, kept.data if plan.strategy == "keep" else None, staged, out)
+    strategies.backward_from_logits(
+        tiles, upstream, records, kept.data if plan.strategy == "keep" else None, staged, out
+    )
     return buffers
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    ctx.save_for_backward(*inputs[:6], *output[5:])
+    save_for_backward(ctx, *inputs[:6], *output[5:], constant=output[4:])
     ctx.settings, ctx.spent = inputs[7:], False
-    ctx.mark_non_differentiable(*output[4:])
-    ctx.set_materialize_grads(False)
 
 
 def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -184,5 +194,5 @@ def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     return *(each if need else None for each, need in zip(found, needed, strict=True)), *[None] * 12
 
 
-run = operator("linear_score", linear_score, fake_linear_score, setup_context=setup_context, backward=backward)
-run_backward = operator("linear_score_backward", linear_score_backward, new_gradients)
+run = operator("linear_score", linear_score, fake_linear_score, 14, setup_context=setup_context, backward=backward)
+run_backward = operator("linear_score_backward", linear_score_backward, new_gradients, 3)

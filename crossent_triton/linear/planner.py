@@ -118,7 +118,9 @@ def estimated_seconds(problem: Problem, plan: Plan) -> float:
     if needs_any(p):
         seconds += stream(tile * p.itemsize)
         if plan.strategy != "ahead":
-            seconds += stream(tile * p.logits_itemsize + 2 * chunk * p.itemsize) + (plan.strategy == "recompute") * logits
+            seconds += (
+                stream(tile * p.logits_itemsize + 2 * chunk * p.itemsize) + (plan.strategy == "recompute") * logits
+            )
     if p.needs_hidden:
         seconds += cast + matmul((tile + head) * p.itemsize + 8 * chunk)
     accumulates = p.needs_weight and (plan.strategy == "ahead" or stages_weight_gradient(p, plan))

@@ -105,7 +105,9 @@ def store_hidden_gradient(tiles: Tiles, out: Tensor, total: Tensor, scale: Tenso
         out.zero_()
     for rows in tiles.row_spans():
         chunk = out[rows] if order is None else torch.empty_like(total[rows], dtype=out.dtype)
-        tiles.arithmetic.store_scaled(chunk, total[rows], scale[rows, None] if scale is not None and scale.dim() else scale)
+        tiles.arithmetic.store_scaled(
+            chunk, total[rows], scale[rows, None] if scale is not None and scale.dim() else scale
+        )
         if order is not None:
             out.index_copy_(0, order[rows], chunk)
         del chunk

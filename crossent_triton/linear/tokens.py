@@ -46,7 +46,9 @@ class Tokens:
         if hidden.dim() == 2:
             chunk = hidden[rows if self.order is None else self.order[rows]]
         else:
-            index = torch.arange(rows.start, rows.stop, device=hidden.device) if self.order is None else self.order[rows]
+            index = (
+                torch.arange(rows.start, rows.stop, device=hidden.device) if self.order is None else self.order[rows]
+            )
             chunk = hidden[index // hidden.shape[1], index % hidden.shape[1]]
         if self.masked:  # an ignored token's NaN, times its zero gradient, would reach the weights
             chunk = chunk.masked_fill((self.labels[rows] == self.ignore_index)[:, None], 0)

@@ -126,8 +126,12 @@ def test_torch_compile(launches):
 def test_lora(patch_first, on_head, launches):
     peft = pytest.importorskip("peft")
     model, inputs = tiny_model("granite"), batch()
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"] + ["lm_head"] * on_head, init_lora_weights=False)
-    model = peft.get_peft_model(hf.patch(model), config) if patch_first else hf.patch(peft.get_peft_model(model, config))
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj"] + ["lm_head"] * on_head, init_lora_weights=False
+    )
+    model = (
+        peft.get_peft_model(hf.patch(model), config) if patch_first else hf.patch(peft.get_peft_model(model, config))
+    )
     launches.clear()
     actual = step(model, inputs)
     assert (actual[0].logits is None) != on_head and any("lm_head" in name for name in actual[1]) == on_head

@@ -68,7 +68,9 @@ def test_trainer_with_accumulation_and_metrics(bf16, tmp_path, launches):
     for prepare in (lambda model: model, hf.patch):
         options = arguments(transformers.TrainingArguments, tmp_path, bf16=bf16)
         model = prepare(tiny_model("gemma2"))
-        trainer = transformers.Trainer(model, options, train_dataset=data, eval_dataset=data[:4], compute_metrics=metrics)
+        trainer = transformers.Trainer(
+            model, options, train_dataset=data, eval_dataset=data[:4], compute_metrics=metrics
+        )
         launches.clear()
         curve, trained_with = losses(trainer), set(launches)
         scores = trainer.evaluate()
