@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from . import report
-from .measure import use_interpreter_without_gpu
 from .run import ROOT, SUITES, run
 
 
@@ -17,7 +16,6 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="rehearse every suite at tiny sizes, on any machine")
     parser.add_argument("--out", type=Path, help="default: bench/results with --headline, else bench/out")
     arguments = parser.parse_args()
-    use_interpreter_without_gpu()
 
     folder = arguments.out or ROOT / "bench" / ("results" if arguments.headline and not arguments.tiny else "out")
     folder.mkdir(parents=True, exist_ok=True)
@@ -26,7 +24,8 @@ def main() -> int:
     print(report.write(results, path.with_suffix(".md")))
     print(f"Results and plots: {path.with_suffix('')}*")
     ours = (row for row in results["rows"] if row["contender"].startswith(("ours", "all")))
-    return int(any(row.get("failure", "out of time") != "out of time" for row in ours))
+    tests_failed = "FAILED" in results.get("tests", "")
+    return int(tests_failed or any(row.get("failure", "out of time") != "out of time" for row in ours))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch import Tensor
 from .measure import milliseconds, peak_bytes
 
 Row = dict[str, Any]
-CHECKED_TOKENS = 256
+CHECKED_LOGITS = 2**26  # at a time, in float64
 # Of the loss and of each gradient's norm. Rounding to bf16 is a tenth of it; a wrong formula is far more.
 WORST_ERROR = 0.03
 
@@ -50,11 +50,10 @@ class Case:
             return len(chunk[0]) if chunk[-1].is_floating_point() else int((chunk[-1] != -100).sum())
 
         shared, loss, first = {i: widened(tensors[i]) for i in self.shared}, torch.zeros(()), None
-        total = counted(tensors)
-        for start in range(0, len(tensors[0]), CHECKED_TOKENS):
-            chunk = [
-                shared[i] if i in shared else widened(x[start : start + CHECKED_TOKENS]) for i, x in enumerate(tensors)
-            ]
+        widest = max(tensors[0][0].numel(), *(len(each) for each in shared.values()), 1)
+        total, tokens = counted(tensors), max(CHECKED_LOGITS // widest, 1)
+        for start in range(0, len(tensors[0]), tokens):
+            chunk = [shared[i] if i in shared else widened(x[start : start + tokens]) for i, x in enumerate(tensors)]
             first = first or chunk
             part = self.exact(*chunk) * (counted(chunk) / total)
             if start == 0 or shared:

@@ -8,8 +8,11 @@ from pydoc_data.topics import topics
 import torch
 from matplotlib.figure import Figure
 from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from .measure import DEVICE, peak_bytes, use_interpreter_without_gpu
+from crossent_triton import hf
+
+from .measure import DEVICE, peak_bytes
 
 NAME = "distilbert/distilgpt2"
 AGREEMENT = 1e-3
@@ -17,11 +20,6 @@ AGREEMENT = 1e-3
 
 def train(patched: bool, steps: int, tokens: int, memory_tokens: int) -> tuple[list[float], int]:
     """The losses, and the peak of one more forward and backward pass beyond the weights and optimiser state."""
-    # After the choice of the interpreter, because transformers imports Triton.
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from crossent_triton import hf
-
     tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
     model.to(DEVICE).train()
     ids = (
@@ -54,7 +52,6 @@ def main() -> int:
     parser.add_argument("--memory-tokens", type=int, default=4096, help="in the step whose memory is measured")
     parser.add_argument("--plot", type=Path, default=Path("bench/out/fine-tune.png"))
     arguments = parser.parse_args()
-    use_interpreter_without_gpu()
     (theirs, their_peak), (ours, our_peak) = (
         train(patched, arguments.steps, arguments.tokens, arguments.memory_tokens) for patched in (False, True)
     )

@@ -1,7 +1,6 @@
 """Timing, peak memory, and the ceilings of this machine."""
 
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -13,13 +12,6 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 # A guessed upstream gradient is acted on from the third step.
 WARM_UP = 3
-
-
-def use_interpreter_without_gpu() -> bool:
-    """Returns whether there is a GPU. Must come before the first use of Triton."""
-    if not ON_GPU:
-        os.environ.setdefault("TRITON_INTERPRET", "1")
-    return ON_GPU
 
 
 def milliseconds(call: Callable[[], Any], seconds: float = 0.25) -> dict[str, float]:

@@ -14,7 +14,7 @@ from crossent_triton.kernels import tiling
 from crossent_triton.kernels.tiling import Tuning
 
 from .case import Case
-from .measure import use_interpreter_without_gpu
+from .measure import ON_GPU
 from .report import REHEARSAL, markdown
 from .run import attempt
 from .suites import class_inputs, unfused
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--vocabularies", nargs="+", type=int, default=[50257, 128256, 262144])
     parser.add_argument("--tiny", action="store_true", help="rehearse at a tiny size, on any machine")
     arguments = parser.parse_args()
-    if not use_interpreter_without_gpu() and not arguments.tiny:
+    if not ON_GPU and not arguments.tiny:
         parser.error("there is no GPU to tune for; --tiny rehearses the sweep")
     tokens, vocabularies = (2, [601]) if arguments.tiny else (4096, arguments.vocabularies)
     machine = kernels().machine_of(class_inputs(1, 1)[0].device)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from . import plain_rows
+from .modes import constant_when_compiling
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiling
 def device_uses_kernels(device_type: str) -> bool:
     choice = os.environ.get("CROSSENT_BACKEND") or "auto"
     if choice not in ("auto", "triton", "torch"):

@@ -37,7 +37,7 @@ def binary_cross_entropy_with_logits(
     if unusual or not fused or is_transformed() or dtensor.any_among(input, target):
         return native.binary_cross_entropy(input, target, weight, pos_weight, reduction)
     tensors = input.contiguous(), target.contiguous(), weight, pos_weight
-    if reduction != "none" and can_guess(input, target):
+    if reduction != "none" and can_guess(*tensors):
         return Guessed.apply(BinaryLoss(reduction), 2, *tensors)[0]
     return run(*tensors, reduction)[0]
 

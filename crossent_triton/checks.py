@@ -14,10 +14,16 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 LABEL_DTYPES = (torch.int64, torch.int32, torch.uint8)
 
 
-def positive(name: str, value: float) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
+def number(name: str, value: float) -> float:
+    if isinstance(value, Tensor) and (value.requires_grad or not value.is_cpu):
+        raise TypeError(f"{name} must be a number: it gets no gradient, and is not read from a device")
     return float(value)
+
+
+def positive(name: str, value: float) -> float:
+    if not 0 < (value := number(name, value)) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return value
 
 
 def objective_of(
@@ -28,6 +34,7 @@ def objective_of(
     z_loss: float = 0.0,
     temperature: float = 1.0,
 ) -> Objective:
+    label_smoothing, z_loss = number("label_smoothing", label_smoothing), number("z_loss", z_loss)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
     if not 0 <= z_loss < math.inf:
@@ -36,9 +43,10 @@ def objective_of(
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     gain, squash = positive("logit_scale", logit_scale), None
     if softcap is not None:
-        gain, squash = positive("softcap", softcap), gain / softcap
+        cap = positive("softcap", softcap)
+        gain, squash = cap, gain / cap
     gain /= positive("temperature", temperature)
-    return Objective(operator.index(ignore_index), gain, squash, float(label_smoothing) or None, float(z_loss))
+    return Objective(operator.index(ignore_index), gain, squash, label_smoothing or None, z_loss)
 
 
 def reduction_of(reduction: str, size_average: bool | None = None, reduce: bool | None = None) -> str:
@@ -57,10 +65,11 @@ def normalizer_of(normalizer: Normalizer, reduction: str, device: torch.device) 
     if isinstance(normalizer, Tensor):
         if normalizer.dim() != 0 or normalizer.requires_grad:
             raise ValueError("a tensor normalizer must have no dimensions and must not require a gradient")
+        normalizer = normalizer.full_tensor() if hasattr(normalizer, "full_tensor") else normalizer
         return normalizer.to(device, non_blocking=device.type == "cuda")
     if not isinstance(normalizer, numbers.Real) or not 0 <= normalizer < math.inf:
         raise ValueError(f"normalizer must be a 0-d tensor or a finite number that is not negative, got {normalizer}")
-    return normalizer * 1.0
+    return float(normalizer)
 
 
 def check_tensor(

@@ -95,7 +95,7 @@ def over_tokens(
 ) -> Scored:
     """Call `local(target, request, weight, normalizer, group, vocab_start)` and make DTensors of its results."""
     DTensor = torch.distributed.tensor.DTensor
-    (group, classes), weight, normalizer = shard, whole(weight), whole(normalizer)
+    (group, classes), weight = shard, whole(weight)
     if soft_dims is None:
         checks.check_shape("target", target, shape, "the global shape: make a rank's own part a DTensor")
     local_target = placed(target, mesh, soft_dims or token_dims).to_local()

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import native
 from .backend import uses_kernels
 from .kernels.arguments import Check, Guess, Upstream
-from .modes import has_saved_tensor_hooks, is_plain_eager, save_for_backward
+from .modes import has_saved_tensor_hooks, is_plain_eager, save_for_backward, unwrapped
 
 # By device and number of classes, so that a model's different heads do not spoil each other's guess.
 latest_guesses: dict[tuple[torch.device, int], Tensor] = {}
@@ -29,9 +29,9 @@ class Loss(Protocol):
         """The same loss from differentiable operators."""
 
 
-def can_guess(logits: Tensor, target: Tensor) -> bool:
+def can_guess(logits: Tensor, target: Tensor, *others: Any) -> bool:
     return (
-        is_plain_eager(logits)
+        is_plain_eager(logits, target, *others)
         and logits.requires_grad
         and not target.requires_grad
         and torch.is_grad_enabled()
@@ -65,5 +65,5 @@ class Guessed(torch.autograd.Function):
             (gradient,) = native.differentiable_gradients(lambda: ctx.loss.native(tensors), tensors, [True], upstream)
         elif upstream is not None:
             gradient, check = unchecked or run_with_guess(ctx.loss, ctx.key, tensors)[1:]  # a second backward
-            check(upstream)
+            check(unwrapped(upstream))
         return None, None, gradient, *[None] * (len(tensors) - 1)

@@ -27,6 +27,25 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+def is_plain_linear(head: Any) -> bool:
+    """Whether the head's output is `F.linear` of its input, weight and bias, and nothing else depends on it."""
+    if type(head).forward is not nn.Linear.forward or "forward" in head.__dict__:
+        return False
+    # The hooks of torch.distributed move tensors between ranks, and leave the maths alone.
+    origins = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in head._forward_hooks.values()]
+    if (
+        head._backward_hooks
+        or head._backward_pre_hooks
+        or not all(each.startswith("torch.distributed.") for each in origins)
+    ):
+        return False
+    # Quantisers swap in tensor subclasses.
+    return (
+        type(head.weight).__name__ in ("Parameter", "Tensor", "DTensor", "FakeTensor")
+        and head.weight.is_floating_point()
+    )
+
+
 def plain(value: Any) -> Any:
     """Results without DTensors, as a tensor-parallel layer's are."""
     if isinstance(value, tuple):

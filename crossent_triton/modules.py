@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import checks
 from .functional import cross_entropy
-from .head_call import inside_call
+from .head_call import inside_call, is_plain_linear
 from .kernels.arguments import Normalizer
 from .linear.functional import linear_cross_entropy
 from .sharding import Group
@@ -99,9 +99,9 @@ class LinearCrossEntropyLoss(nn.Module):
         self.return_stats, self.process_group, self.vocab_start = return_stats, process_group, vocab_start
 
     def forward(self, input: Tensor, target: Tensor, *, normalizer: Normalizer = None) -> Any:
-        if type(self.linear).forward is not nn.Linear.forward:
+        if not is_plain_linear(self.linear):
             raise TypeError(
-                f"linear must be a plain Linear, or what {type(self.linear).__name__} adds would be left out"
+                "linear must be a plain Linear, without adapters or hooks on its output, which never exists"
             )
 
         def score(hidden: Tensor) -> Any:

@@ -17,15 +17,18 @@ from .request import Request, TokenStats, accumulator_dtype, new_results, packed
 
 
 class RowLoss(NamedTuple):
-    """The reduced cross-entropy of (logits, target, weight), as `guessing.Loss`."""
+    """The reduced cross-entropy of (logits, target, weight, tensor normalizer), as `guessing.Loss`."""
 
     request: Request
-    normalizer: Normalizer
+    number: float | None  # the normalizer, if it is not a tensor
+
+    def normalizer(self, tensors: Any) -> Normalizer:
+        return self.number if tensors[3] is None else tensors[3]
 
     def run(self, tensors: Any, upstream: Upstream, guess: Guess) -> tuple[tuple[Tensor, ...], Tensor, Check]:
-        request, batch, launches = self.request, stateless.batch_of(*tensors), kernels()
+        request, batch, launches = self.request, stateless.batch_of(*tensors[:3]), kernels()
         logits, tokens, ignore_index = batch.logits, token_count(batch.logits), request.objective.ignore_index
-        normalizer = 1.0 if request.reduction == "sum" else self.normalizer
+        normalizer = 1.0 if request.reduction == "sum" else self.normalizer(tensors)
         if batch.labels is not None:
             check_label_range(batch.labels, logits.shape[-1], ignore_index)
         elif normalizer is None:
@@ -41,7 +44,7 @@ class RowLoss(NamedTuple):
         return (loss, *results[2:]) if request.stats else (loss,), gradient, check
 
     def native(self, tensors: Any) -> Tensor:
-        return stateless.native_loss(*tensors, self.normalizer, self.request)  # type: ignore[call-arg]
+        return stateless.native_loss(*tensors[:3], self.normalizer(tensors), self.request)  # type: ignore[call-arg]
 
 
 def normalizer_tensor(normalizer: Normalizer, like: Tensor) -> Tensor | None:
@@ -71,8 +74,9 @@ def score_rows(
 
     # Narrow rows come by the million, too many for one program to count before the sweep.
     scalar = request.reduced and request.group is None and not inplace
-    if scalar and can_guess(rows, target) and rows.shape[-1] > NARROW_CLASSES and rows.numel():
-        outputs = Guessed.apply(RowLoss(request, normalizer), rows.shape[-1], rows, target, weight)
+    if scalar and can_guess(rows, target, weight, normalizer) and rows.shape[-1] > NARROW_CLASSES and rows.numel():
+        number, tensor = (None, normalizer) if isinstance(normalizer, Tensor) else (normalizer, None)
+        outputs = Guessed.apply(RowLoss(request, number), rows.shape[-1], rows, target, weight, tensor)
     else:
         normalizer = normalizer_tensor(normalizer, rows)
         outputs = stateless.run(rows, target, weight, normalizer, first_class, *packed(request), inplace)

@@ -11,7 +11,7 @@ from .checks import check_label_range
 from .kernels.arguments import Batch, Gradients, PerToken, Upstream
 from .kernels.tiling import NARROW_CLASSES
 from .layout import gradient_like, token_count
-from .modes import Outputs, is_plain_eager, operator, refuse_second_derivative, save_for_backward
+from .modes import Outputs, is_plain_eager, operator, refuse_second_derivative, save_for_backward, unwrapped
 from .request import Request, new_records, new_results, unpacked
 
 
@@ -41,7 +41,9 @@ def upstream_of(gradients: tuple[Tensor | None, ...], denominator: Tensor, reque
         *[request.reduction is None] * 2,
         request.reduction is None and request.entropy,
     )
-    loss, *stats = (g.contiguous() if g is not None and w else None for g, w in zip(gradients, wanted, strict=False))
+    loss, *stats = (
+        unwrapped(g).contiguous() if g is not None and w else None for g, w in zip(gradients, wanted, strict=False)
+    )
     return Upstream(loss, denominator, None, *stats) if request.reduced else Upstream(None, None, loss, *stats)
 
 
@@ -147,7 +149,7 @@ def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
             lambda: native_loss(logits, target, weight, normalizer, request), (logits, target), needed, gradients[0]
         )
     else:
-        placement = "traced" if not is_plain_eager(logits) else "inplace" if inplace else "eager"
+        placement = "traced" if not is_plain_eager(logits, target, weight) else "inplace" if inplace else "eager"
         upstream = list(upstream_of(gradients, denominator, request))
         found = run_backward(
             logits, target, weight, first_class, records, upstream, integers, floats, group, needed, placement

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from .arguments import Array
 from .lanes import DEPTH, index_along, lane_index
-from .numerics import INF, store_rounded, widened
+from .numerics import INF, as_mask, store_rounded, widened
 
 DEEPEST = tl.constexpr(4)
 
@@ -70,7 +70,7 @@ def locate_row(tile, batch, objective, tokens, inner_tokens, classes, TILING: tl
     token = tile.to(tl.int64)
     if not TILING.wide:
         token = token * TILING.lanes + lane_index(TILING)
-    present = token < tokens
+    present = as_mask(token < tokens)
     outer, inner = token, 0
     if inner_tokens is not None:
         outer, inner = token // inner_tokens, token % inner_tokens

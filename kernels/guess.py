@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .numerics import as_mask
+
 
 @triton.jit
 def consult(guess, upstream, checking, tiles):
@@ -13,7 +15,7 @@ def consult(guess, upstream, checking, tiles):
     """
     writing = tl.full([], 1, tl.int1)
     if guess.used is not None:
-        trusted = tl.load(guess.used + 1).to(tl.int32) != 0
+        trusted = as_mask(tl.load(guess.used + 1) != 0.0)
         if checking != 0:
             # Against this call's copy: another loss's backward may have changed `latest` since.
             actual = tl.load(upstream.reduced)

@@ -23,6 +23,12 @@ def reciprocal(x):
 
 
 @triton.jit
+def as_mask(condition):
+    """The interpreter gives a comparison of scalars their dtype, and then fails to broadcast it as a mask."""
+    return tl.full([], 1, tl.int1) & condition
+
+
+@triton.jit
 def widened(x):
     if x.dtype == tl.bfloat16:  # as a shift, unpacking takes one instruction a value instead of one and a half
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

@@ -19,7 +19,6 @@ def merge_kernel(partial, records, results, labels, objective, tokens, parts, CO
     while part < parts:
         s = merged(s, load_record(partial + part.to(tl.int64) * tokens * WORDS, token, present), objective)
         part += 1
-    tl.debug_barrier()  # `records` may be the first part
     store_record(records, token, s, present)
     if COMPLETE:
         counted = present & (tl.load(labels + token, present).to(tl.int64) != objective.ignore_index)

@@ -1,6 +1,7 @@
 """The benchmarks at tiny sizes, so that their first run is not the one on a GPU."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -16,7 +17,9 @@ pytestmark = pytest.mark.host
 
 
 def command(*arguments):
-    result = subprocess.run([sys.executable, "-m", *map(str, arguments)], cwd=run.ROOT, capture_output=True, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    line = [sys.executable, "-m", *map(str, arguments)]
+    result = subprocess.run(line, cwd=run.ROOT, env=environment, capture_output=True, text=True)
     return result.returncode, result.stdout + result.stderr
 
 

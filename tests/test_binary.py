@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import binary_cross_entropy_with_logits
+from crossent_triton.kernels import tiling
 
 from . import oracle
 from .oracle import DEVICE, DTYPES, leaf, randn, tensor
@@ -53,6 +54,11 @@ def test_gradient_of_the_target_and_strided_inputs(backend, reduction):
 def test_steady_and_changing_upstream(launches):
     for upstream in (1.0, 0.5, 0.5, 0.5, 2.0):
         check(randn(3, 1001), uniform(3, 1001), upstream=upstream)
+
+
+def test_a_missed_guess_redoes_every_tile(launches, monkeypatch):
+    monkeypatch.setattr(tiling, "checking_programs", lambda warps, machine: 2)
+    check(randn(3, 70001), uniform(3, 70001))
 
 
 def test_expanded_upstream(backend):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,6 +86,10 @@ def test_module_and_other_label_dtypes(classes):
         oracle.assert_value(module(logits, target.to(dtype)), expected)
     oracle.assert_value(module(logits, target, normalizer=weight[target].sum() * 2), expected / 2)
     assert list(module.state_dict()) == ["weight"]
+
+
+def test_numpy_numbers_as_options():
+    check_cross_entropy(randn(2, WIDE), labels(2, WIDE), softcap=numpy.float32(4), normalizer=numpy.float32(3))
 
 
 def test_legacy_reduction_arguments():
@@ -210,6 +215,7 @@ def test_row_offsets_past_32_bits(reduction):
     logits.copy_(randn(3, WIDE))
     check_cross_entropy(logits, labels(3, WIDE), reduction=reduction)
     check_cross_entropy(logits[:, :NARROW], labels(3, NARROW), reduction=reduction)
+    check_cross_entropy(logits[:, :NARROW].t(), labels(NARROW, 3), reduction=reduction)
 
 
 @pytest.mark.parametrize(

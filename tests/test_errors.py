@@ -36,6 +36,7 @@ BAD_LABELS = [8, -1, 2**32 + 1]
         ({"label_smoothing": -0.1}, ValueError, "label_smoothing"),
         ({"label_smoothing": 1.1}, ValueError, "label_smoothing"),
         ({"logit_scale": 0.0}, ValueError, "logit_scale"),
+        ({"logit_scale": torch.ones((), requires_grad=True)}, TypeError, "logit_scale"),
         ({"softcap": 0.0}, ValueError, "softcap"),
         ({"softcap": math.inf}, ValueError, "softcap"),
         ({"z_loss": math.nan}, ValueError, "z_loss"),

@@ -221,3 +221,6 @@ def test_module_with_tied_weights_and_hooks():
         assert relative_error(embedding.weight.grad, exact.grad) < 1e-5
         loss_of.linear.register_forward_pre_hook(lambda *arguments: calls.append(1))
     assert calls == [1] and list(loss_of.state_dict()) == ["linear.weight"]
+    loss_of.linear.register_forward_hook(lambda module, inputs, logits: logits * 10)
+    with pytest.raises(TypeError, match="plain Linear"):
+        loss_of(embedding(ids), ids)

@@ -55,16 +55,18 @@ def laid_out(draw, shape, dtype):
 @given(data=st.data(), classes=CLASSES, dtype=st.sampled_from(DTYPES), options=OPTIONS, seed=st.integers(0, 99))
 def test_cross_entropy(data, classes, dtype, options, seed):
     torch.manual_seed(seed)
-    tokens = data.draw(st.lists(st.sampled_from([2, 3, 1, 2, 1, 0]), max_size=3 if classes < 600 else 2), "tokens")
+    tokens = data.draw(
+        st.lists(st.sampled_from([2, 3, 1, 2, 1, 0]), max_size=3 if classes < 600 else 2), label="tokens"
+    )
     shape = (*tokens[:1], classes, *tokens[1:])
     logits = data.draw(laid_out(shape, dtype))
-    weight = randn(classes).abs() + 0.1 if data.draw(st.booleans(), "weighted") else None
-    if options["reduction"] == "mean" and data.draw(st.booleans(), "normalized"):
+    weight = randn(classes).abs() + 0.1 if data.draw(st.booleans(), label="weighted") else None
+    if options["reduction"] == "mean" and data.draw(st.booleans(), label="normalized"):
         options["normalizer"] = 3.5
-    if data.draw(st.integers(0, 2), "probabilities") == 2:
+    if data.draw(st.integers(0, 2), label="probabilities") == 2:
         target = data.draw(laid_out(shape, dtype)).abs_().div_(classes).requires_grad_(data.draw(st.booleans()))
     else:
-        options["ignore_index"] = data.draw(st.sampled_from([-100, 0, classes]), "ignore_index")
+        options["ignore_index"] = data.draw(st.sampled_from([-100, 0, classes]), label="ignore_index")
         target = labels(tuple(tokens), classes, data.draw(st.sampled_from([0, 0.4, 1])), options["ignore_index"])
     upstream, inplace = data.draw(st.sampled_from([1.0, 0.25, -3.0])), data.draw(st.integers(0, 3)) == 3
     # The terms that cancel are the upstream gradient's size times the steepest slope and the heaviest class.

@@ -1,12 +1,15 @@
 """Being a good citizen of PyTorch: compilation, transforms, autocast, meta tensors, streams and graphs."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import crossent_triton as ct
@@ -81,14 +84,13 @@ def test_opcheck(loss_of, launches):
 @pytest.mark.host
 @each_loss
 def test_compiled_equals_eager_and_does_not_recompile(loss_of, launches):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(loss_of, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(loss_of, fullgraph=True, dynamic=True)
     for tokens, upstream in ((8, 1.0), (13, 0.25), (20, 3.0)):
         arguments = inputs(tokens)
         expected = step(loss_of, *arguments, upstream=upstream)
         launches.clear()
-        assert_same(step(compiled, *arguments, upstream=upstream), expected)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if tokens == 8 else "fail_on_recompile"):
+            assert_same(step(compiled, *arguments, upstream=upstream), expected)
 
 
 @pytest.mark.host
@@ -104,8 +106,7 @@ def test_compiled_code_has_no_copy_and_takes_any_normalizer(launches):
     def loss_of(logits, target, count):
         return ct.cross_entropy(logits.transpose(1, 2), target, normalizer=count)
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(loss_of, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(loss_of, fullgraph=True, dynamic=True)
 
     def run(positions, count):
         logits, target = leaf(randn(2, positions + 1, V)[:, :-1]), labels((2, positions), V)
@@ -114,8 +115,8 @@ def test_compiled_code_has_no_copy_and_takes_any_normalizer(launches):
 
     _, sources = run_and_get_code(run, 3, 5)
     assert len(sources) == 2 and not any("empty_strided_" + DEVICE + "(" in source for source in sources)
-    run(4, 9)
-    assert counter.frame_count == 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        run(4, 9)
 
 
 @each_loss
@@ -164,6 +165,29 @@ def test_autocast_and_grad_scaler(name, backend):
         scaler.update()
     assert loss.dtype == head.grad.dtype == torch.float32 and scaler.get_scale() == 2.0**14
     assert oracle.relative_error(head.grad, expected) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "function", [lambda h, w, t, **o: ct.cross_entropy(h @ w.t(), t, **o), ct.linear_cross_entropy]
+)
+def test_results_of_functional_collectives_as_arguments(function, launches):
+    """Such wrappers have no memory of their own for a kernel to read."""
+    hidden, head, target = inputs()
+    expected = step(lambda *tensors: function(*tensors, normalizer=3), hidden, head, target, upstream=0.5)
+    for labels_given, count in (
+        (AsyncCollectiveTensor(target), 3),
+        (target, AsyncCollectiveTensor(tensor(3))),
+        (target, 3),
+    ):
+        h, w = leaf(hidden), leaf(head)
+        loss = function(h, w, labels_given, normalizer=count)
+        assert_same((loss, *torch.autograd.grad(loss, (h, w), AsyncCollectiveTensor(tensor(0.5)))), expected)
+
+
+@pytest.mark.host
+def test_import_is_light():
+    script = "import sys, crossent_triton; assert not {'triton', 'torch._dynamo', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.host
@@ -218,6 +242,16 @@ def test_cuda_graph_capture(loss_of, launches):
             buffer.copy_(values)
         graph.replay()
         assert_same(results, step(loss_of, *fresh))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cross_entropy", "linear", "linear_none"])
+def test_compiled_with_cuda_graphs(name, launches):
+    compiled = torch.compile(LOSSES[name], mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        arguments = inputs()
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(step(compiled, *arguments), step(LOSSES[name], *arguments))
 
 
 @pytest.mark.gpu

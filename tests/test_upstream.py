@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from crossent_triton import cross_entropy
+from crossent_triton.kernels import tiling
 
 from . import oracle
 from .oracle import check_cross_entropy, labels, leaf, randn
@@ -49,6 +50,12 @@ def test_two_losses_in_one_graph_after_another_upstream():
             (loss_of(x, target) * weights[0] + loss_of(y, target) * weights[1]).backward()
         oracle.assert_gradient(a.grad, exact_a.grad)
         oracle.assert_gradient(b.grad, exact_b.grad)
+
+
+@pytest.mark.parametrize("classes", [V, 40003])
+def test_a_missed_guess_redoes_every_row(classes, monkeypatch):
+    monkeypatch.setattr(tiling, "checking_programs", lambda warps, machine: 2)
+    check_cross_entropy(randn(5, classes), labels(5, classes), upstream=0.3)
 
 
 def test_upstream_gradient_off_alignment():

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..functional import cross_entropy
-from ..head_call import has_hooks, inside_call, replaced
+from ..head_call import has_hooks, inside_call, is_plain_linear, replaced
 from ..linear.functional import linear_cross_entropy, shifted
-
-# Hooks from here move tensors between ranks, and leave the maths alone.
-SHARDING_MODULES = ("torch.distributed.",)
 
 
 class Epilogue(NamedTuple):
@@ -23,20 +20,17 @@ class Epilogue(NamedTuple):
     softcap: float | None = None
     bias: str | None = None  # the name of a parameter or buffer that the model adds first
 
+    def of(self, logit: float) -> float:
+        logit *= self.logit_scale
+        return logit if self.softcap is None else self.softcap * math.tanh(logit / self.softcap)
+
+    def witnesses(self) -> tuple[float, float]:
+        """One logit that shows the scale, and one that shows the cap."""
+        return 0.01 / self.logit_scale, 1e4 / self.logit_scale
+
 
 def attribute(model: nn.Module, name: str) -> Tensor:
     return operator.attrgetter(name)(model)
-
-
-def is_plain_linear(head: nn.Module) -> bool:
-    """Whether calling the head computes `F.linear` of its weight and bias and nothing else."""
-    if type(head).forward is not nn.Linear.forward or "forward" in head.__dict__:
-        return False
-    hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
-    if not all(getattr(getattr(hook, "func", hook), "__module__", "").startswith(SHARDING_MODULES) for hook in hooks):
-        return False
-    # Quantisers swap in tensor subclasses.
-    return type(head.weight).__name__ in ("Parameter", "Tensor", "DTensor") and head.weight.is_floating_point()  # type: ignore[operator]
 
 
 class Interception:
@@ -52,13 +46,23 @@ class Interception:
         self.entry = "_call_impl" if has_hooks(self.head) else "forward"
 
     def note_hidden(self, hidden: Tensor) -> Tensor:
-        """Stand-in logits with one class, for the model to scale and cap as it likes."""
+        """Stand-in logits of three classes: the two witnesses, and a NaN to spoil any other use of them."""
         if self.hidden is not None:
             raise RuntimeError("the model called its head twice, which it did not when probed: use hf.unpatch(model)")
         self.hidden = hidden
-        # Adding a bias would widen them to every class, so then they have one token too.
-        shape = (*hidden.shape[:-1], 1) if self.epilogue.bias is None else (1,) * hidden.dim()
-        return torch.zeros(shape, dtype=hidden.dtype, device=hidden.device)
+        if self.epilogue.bias is not None:  # adding it would widen them to every class, so they are one number
+            return torch.full((1,) * hidden.dim(), math.nan, device=hidden.device)
+        logits = torch.full((*hidden.shape[:-1], 3), math.nan, dtype=torch.float32, device=hidden.device)
+        logits[..., 0], logits[..., 1] = self.epilogue.witnesses()
+        return logits
+
+    def check_stand_in(self, logits: Tensor, tokens: torch.Size) -> None:
+        """That the model still does to its logits what it did when probed. The host does not wait for the answer."""
+        message = "the model treats its logits differently than when it was patched: call hf.patch again"
+        if logits.shape != (*tokens, 3):
+            raise RuntimeError(message)
+        low, high = (logits[..., i] / self.epilogue.of(logit) - 1 for i, logit in enumerate(self.epilogue.witnesses()))
+        torch._assert_async((low.abs() + high.abs() < 0.01).all(), message)
 
     def loss(
         self,
@@ -81,10 +85,8 @@ class Interception:
         self.stand_in = logits
         if self.hidden is None:
             return cross_entropy(logits.flatten(0, -2), target.flatten(), **shared)
-        if logits.shape[:-1] != tokens and self.epilogue.bias is None:
-            raise RuntimeError(
-                "the model dropped tokens after its head, which it did not when probed: use hf.unpatch(model)"
-            )
+        if self.epilogue.bias is None:
+            self.check_stand_in(logits, tokens)
         target, (logit_scale, softcap, _) = target.reshape(tokens), self.epilogue
 
         def score(hidden: Tensor) -> Any:

@@ -50,6 +50,14 @@ def patched_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def _replicate_for_data_parallel(model: Any) -> Any:
+    """DataParallel copies attributes as they are, which would leave each replica running the original's `forward`."""
+    replica = type(model)._replicate_for_data_parallel(model)
+    if isinstance(model.forward, types.MethodType):
+        replica.forward = types.MethodType(model.forward.__func__, replica)
+    return replica
+
+
 def patch(
     model: Model,
     *,
@@ -66,9 +74,14 @@ def patch(
         UnsupportedModelError: The model's loss could not be reproduced. It is left as it was.
     """
     inner = language_model(model)
-    earlier = inner.__dict__.get("_crossent_patch")
+    earlier, reached = inner.__dict__.get("_crossent_patch"), []
+
+    def unpatched(*args: Any, **kwargs: Any) -> Any:
+        reached.append(True)
+        return (earlier.wrapped or functools.partial(type(inner).forward, inner))(*args, **kwargs)
+
     if earlier is not None:
-        inner._crossent_patch = earlier._replace(epilogue=None)
+        inner._crossent_patch = earlier._replace(epilogue=None, wrapped=unpatched)
     try:
         epilogue = learn_epilogue(inner, loss_only_eval)
     except UnsupportedModelError as error:
@@ -77,9 +90,11 @@ def patch(
         if earlier is not None:
             inner._crossent_patch = earlier
     options = {"logits_dtype": logits_dtype, "max_workspace_bytes": max_workspace_bytes}
-    wrapped = inner.__dict__.get("forward") if earlier is None else earlier.wrapped
+    # An earlier wrapper may be gone: pickling drops it, and so can another library that restores `forward`.
+    wrapped = earlier.wrapped if reached else inner.__dict__.get("forward")
     inner._crossent_patch = Patch(epilogue, loss_only_eval, options, wrapped)
-    if earlier is None:
+    inner._replicate_for_data_parallel = types.MethodType(_replicate_for_data_parallel, inner)
+    if not reached:
         inner.forward = types.MethodType(patched_forward(type(inner).forward), inner)
     return model
 
@@ -95,7 +110,7 @@ def unpatch(model: Model) -> Model:
     if outermost is None or getattr(outermost, "crossent_wrapper", None) is not outermost:
         inner._crossent_patch = earlier._replace(epilogue=None)
         return model
-    del inner._crossent_patch, inner.forward
+    del inner._crossent_patch, inner._replicate_for_data_parallel, inner.forward
     if earlier.wrapped is not None:
         inner.forward = earlier.wrapped
     return model

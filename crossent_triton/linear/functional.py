@@ -6,12 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .. import checks, dtensor, sharding
 from ..kernels.arguments import Normalizer
 from ..layout import as_rows
-from ..modes import is_plain_eager
+from ..modes import constant_when_compiling, is_plain_eager
 from ..request import Request, TokenStats, packed, shaped
 from ..routes import normalizer_tensor
 from ..sharding import Group
@@ -117,7 +116,7 @@ def shifted(target: Tensor, ignore_index: int) -> Tensor:
     return F.pad(dtensor.whole(target).long(), (0, 1), value=ignore_index)[..., 1:]
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiling
 def constant_strategy(budget: int | None, group: str | None, *fields: Any) -> str:
     problem = planner.Problem(*fields)._replace(may_keep=False, ranks=sharding.ranks_in(group))
     if budget is not None and (group is not None or budget < planner.least_workspace(problem)):
@@ -127,6 +126,8 @@ def constant_strategy(budget: int | None, group: str | None, *fields: Any) -> st
 
 def traced_strategy(problem: planner.Problem, budget: int | None, group: str | None) -> str:
     """Never "keep": a compiled graph may not overwrite what it has saved."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
     if has_static_value(problem.tokens):
         tokens = operator.index(problem.tokens)
     elif budget is None or problem.tokens <= MANY_TOKENS:
@@ -172,7 +173,7 @@ def score_head(
     request, rows, logits_dtype = request._replace(group=group), as_rows(hidden), logits_dtype or dtype
     needed = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in (hidden, head, bias)]
     strategy = None
-    if not is_plain_eager(rows):
+    if not is_plain_eager(rows, head, bias, target, weight, normalizer):
         strategy = traced_strategy(
             operators.problem_of(rows, head, request, dtype, logits_dtype, needed), budget, group
         )

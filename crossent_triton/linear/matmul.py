@@ -49,7 +49,8 @@ class Arithmetic:
 
     def add_column_sums(self, total: Tensor, matrix: Tensor) -> None:
         if matrix.is_cuda:
-            total += matrix.sum(0, dtype=total.dtype)
+            for i in spans(len(matrix), 512):  # over more rows, PyTorch takes scratch memory to split the sum
+                total += matrix[i].sum(0, dtype=total.dtype)
         else:
             for i, j in blocks(matrix.shape[0], matrix.shape[1], self.side):
                 total[j] += matrix[i, j].sum(0, dtype=total.dtype)

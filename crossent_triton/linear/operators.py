@@ -194,5 +194,7 @@ def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     return *(each if need else None for each, need in zip(found, needed, strict=True)), *[None] * 12
 
 
-run = operator("linear_score", linear_score, fake_linear_score, 14, setup_context=setup_context, backward=backward)
-run_backward = operator("linear_score_backward", linear_score_backward, new_gradients, 3)
+run = operator(
+    "linear_score", linear_score, fake_linear_score, 14, waits=True, setup_context=setup_context, backward=backward
+)
+run_backward = operator("linear_score_backward", linear_score_backward, new_gradients, 3, waits=True)

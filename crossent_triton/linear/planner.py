@@ -26,6 +26,7 @@ FLOPS_PER_SECOND = {2: 7e14, 4: 5e13, 8: 5e13}  # by bytes an element
 BYTES_PER_SECOND = 3e12
 SECONDS_PER_CALL = 1e-5
 EXPOSED = 0.25  # the share of the shorter of arithmetic and memory traffic that the longer fails to hide
+EXPOSED_WHEN_ADDING = 0.5  # the same for a matmul that adds to a large fp32 sum, which it does in its epilogue
 
 
 class Problem(NamedTuple):
@@ -78,7 +79,7 @@ def workspace_bytes(problem: Problem, plan: Plan) -> int:
     rows, columns = plan.token_chunk, padded(plan.class_chunk)
     stored = padded(p.classes) if plan.strategy == "keep" else columns
     # Labels, indices, records, results and upstream gradients; the copies of a collective; PyTorch's temporaries.
-    total = 4096 + p.all_tokens * word * (48 + 24 * (p.ranks > 1) * p.ranks + 64 * p.plain) + rows * word * 36
+    total = 4096 + p.all_tokens * word * (48 + 24 * (p.ranks > 1) * p.ranks + 64 * p.plain) + rows * word * 60
     total += rows * stored * p.logits_itemsize
     if p.logits_itemsize != p.itemsize and needs_any(p):
         total += rows * columns * p.itemsize
@@ -106,9 +107,9 @@ def estimated_seconds(problem: Problem, plan: Plan) -> float:
     def stream(moved: int) -> float:
         return moved / BYTES_PER_SECOND + SECONDS_PER_CALL
 
-    def matmul(moved: int) -> float:
+    def matmul(moved: int, exposed: float = EXPOSED) -> float:
         times = 2 * tile * p.hidden / FLOPS_PER_SECOND[p.itemsize], moved / BYTES_PER_SECOND
-        return max(times) + EXPOSED * min(times) + SECONDS_PER_CALL
+        return max(times) + exposed * min(times) + SECONDS_PER_CALL
 
     cast = stream(head * (4 + p.itemsize)) if p.casts_weight and not plan.casts_once else 0
     logits = cast + matmul((chunk + head) * p.itemsize + tile * p.logits_itemsize)
@@ -125,7 +126,10 @@ def estimated_seconds(problem: Problem, plan: Plan) -> float:
         seconds += cast + matmul((tile + head) * p.itemsize + 8 * chunk)
     accumulates = p.needs_weight and (plan.strategy == "ahead" or stages_weight_gradient(p, plan))
     if p.needs_weight:
-        seconds += matmul((tile + chunk) * p.itemsize + head * (8 if accumulates else p.itemsize))
+        operands = (tile + chunk) * p.itemsize
+        seconds += (
+            matmul(operands + 8 * head, EXPOSED_WHEN_ADDING) if accumulates else matmul(operands + head * p.itemsize)
+        )
     return tiles * seconds + accumulates * stream(p.classes * p.hidden * (4 + p.itemsize))
 
 

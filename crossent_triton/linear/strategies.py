@@ -43,7 +43,7 @@ def headroom(tiles: Tiles) -> Tensor:
         return one
     objective, heaviest = tiles.request.objective, one
     if tiles.class_weights is not None:
-        heaviest = one * (torch.linalg.vector_norm(tiles.class_weights, torch.inf) if tiles.classes else 0)
+        heaviest = torch.linalg.vector_norm(tiles.class_weights, torch.inf).to(one.dtype) if tiles.classes else one * 0
         sum_over_shards(tiles, heaviest, "MAX")
     logsumexp = objective.gain * (torch.finfo(torch.float16).max if objective.squash is None else 1) + 32
     # What the z-loss can add, and the log-sum-exp and the entropy together.
@@ -60,14 +60,16 @@ def forward_statistics(tiles: Tiles, records: Tensor, results: PerToken) -> Tens
     for rows in tiles.row_spans():
         chunk = tiles.hidden_chunk(rows)
         direct = of_rows(results, rows) if whole_rows else PerToken()
-        pair = new_records(records, 2, len(chunk))  # the classes so far, and the latest tile
+        # The classes so far and the latest tile's, merged into the other pair so that no record is overwritten in use.
+        pair, spare = new_records(records, 2, len(chunk)), new_records(records, 2, len(chunk))
         for columns in column_spans:
             target = records[rows] if len(column_spans) == 1 else pair[min(columns.start, 1)]
             tiles.sweep(tiles.logits(buffer, chunk, columns), rows, columns, records=target, results=direct)
             if columns.start:
-                target = records[rows] if columns.stop == tiles.classes else pair[0]
+                target = records[rows] if columns.stop == tiles.classes else spare[0]
                 rows_for(pair).merge(pair, target, tiles.tokens.labels[rows], tiles.request.objective, None)
-        del chunk, pair
+                pair, spare = spare, pair
+        del chunk, pair, spare, target
     if not whole_rows and tiles.tokens.count:
         sharding.complete(records, tiles.tokens.labels, tiles.request, results)
     return buffer if keeps else None

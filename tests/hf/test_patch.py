@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import random
 
 import pytest
@@ -162,6 +163,27 @@ def test_bias_after_the_head(kind, launches):
     model = custom(lambda logits: 3 * torch.tanh((logits + model.offsets) / 2))
     model.offsets = kind(torch.randn(1, VOCABULARY, device=DEVICE))
     check_patched(model)
+
+
+def test_changes_after_the_probe_are_never_silent(launches):
+    if DEVICE != "cpu":
+        pytest.skip("on a GPU this is a device-side assert")
+    model = hf.patch(tiny_model("gemma2"))
+    model.config.final_logit_softcapping = 5.0
+    with pytest.raises(RuntimeError, match=r"call hf\.patch again"):
+        model(**batch())
+    actual = step(hf.patch(model), inputs := batch())
+    assert_same_step(actual, step(hf.unpatch(model), inputs))
+    model = hf.patch(custom())
+    model.extra_loss = lambda logits: logits.logsumexp(-1).mean()
+    assert model(**batch()).loss.isnan()
+
+
+def test_patching_again_after_the_wrapper_is_lost_and_data_parallel_replicas(launches):
+    model = hf.patch(pickle.loads(pickle.dumps(hf.patch(tiny_model("llama")))))
+    assert model(**batch()).logits is None
+    replica = model._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica and replica.forward.__func__ is model.forward.__func__
 
 
 def with_own_loss():
