@@ -75,7 +75,7 @@ class Case:
         errors = [relative_error(a[: len(b)] if b.dim() else a, b) for a, b in zip(step(), exact, strict=True)]
         row: Row = {"loss_error": errors[0], "gradient_error": max(errors[1:])}
         if not all(error <= WORST_ERROR for error in errors):
-            return {**row, "failure": "disagrees with float64"}
+            row["failure"] = "disagrees with float64"  # timed all the same: some peers approximate on purpose
         if not self.timed:
             return row
         row |= {

@@ -112,7 +112,7 @@ def write(results: Results, page: Path) -> str:
     parts += [f"Tests: {results['tests']}"] if "tests" in results else []
     for suite, rows in grouped(results["rows"], "suite").items():
         parts += [f"## {suite}", table(rows, ceilings)]
-        if measured := [row for row in rows if "failure" not in row]:
+        if measured := [row for row in rows if "step_ms" in row or "failure" not in row]:
             image = page.with_name(f"{page.stem}-{suite}.png")
             plot(suite, measured).savefig(image, dpi=110)
             parts.append(f"![{suite}]({image.name})")

@@ -39,7 +39,7 @@ def step_time(name: str, tuning: Tuning, tokens: int, classes: int, machine: Any
     pretended = machine._replace(clusters=name == "CLUSTERED")
     with mock.patch.object(tiling, name, tuning), mock.patch.object(kernels(), "machine_of", lambda device: pretended):
         row = attempt(lambda: next(case.measurements())[1]())
-    return float(row["step_ms"]["median"]) if "step_ms" in row else float("inf")
+    return float(row["step_ms"]["median"]) if "failure" not in row else float("inf")
 
 
 def main() -> None:

@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import nn
 
 import crossent_triton as ct
+from bench.measure import peak_bytes
 from crossent_triton.linear import planner
 
 from . import conftest, oracle
 from .oracle import DEVICE, labels, leaf, randn, relative_error
 
-COMMON = ["logits", "linear", "trouble_on_one_rank"]
+COMMON = ["logits", "linear", "trouble_on_one_rank", "memory"]
 TWO = [
     *COMMON,
     "plain_path",
@@ -152,6 +153,21 @@ def collectives():
     with recorded_collectives() as sizes:
         ct.linear_token_stats(hidden, head, target, **place).log_probs.sum().backward()
     assert sizes == [130 * 12, 130 * 8]
+
+
+def memory():
+    world = dist.get_world_size()
+    hidden, head, target = leaf(randn(32, 16)), randn(30000, 16), labels(32, 30000)
+
+    def peak(head, **place):
+        def step():
+            torch.autograd.grad(ct.linear_cross_entropy(hidden, head, target, **place), (hidden, head))
+
+        step()  # the libraries take their own memory once
+        return peak_bytes(step)
+
+    mine = leaf(head[shard([30000 // world] * world)])
+    assert peak(mine, process_group=dist.group.WORLD) < 1.1 * peak(leaf(head)) / world
 
 
 def trouble_on_one_rank():

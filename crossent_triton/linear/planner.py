@@ -14,6 +14,8 @@ from ..plain_rows import SLAB, SLAB_COPIES
 SMALLEST_CHUNK = 64
 # The default budget is what "ahead" needs for this many tokens at a time, which is at the matmul limit.
 DEFAULT_TOKEN_CHUNK = 4096
+# From this many tokens on, the default plan is always the same.
+PLATEAU_TOKENS = 32768
 # By default, memory is saved for as long as that costs no more than this share of the estimated speed.
 TOLERATED_SLOWDOWN = 1.03
 # Classes at a time wherever a slice of the head is cast, or its gradient is staged in fp32.
@@ -172,7 +174,10 @@ def least_workspace(problem: Problem) -> int:
 def choose_plan(problem: Problem, budget: int | None, strategy: str | None = None) -> Plan:
     """The fastest plan within `budget`. Without one, the smallest that is nearly as fast as the default allows."""
     limit = default_budget(problem) if budget is None else budget
+    plateau = budget is None and problem.tokens >= PLATEAU_TOKENS
+    problem = problem._replace(tokens=PLATEAU_TOKENS) if plateau else problem
     plans = [plan for plan in candidates(problem) if strategy in (None, plan.strategy)]
+    plans = [plan for plan in plans if not plateau or plan.token_chunk < PLATEAU_TOKENS]
     sizes = {plan: workspace_bytes(problem, plan) for plan in plans}
     plans = [plan for plan in plans if sizes[plan] <= limit]
     if not plans:

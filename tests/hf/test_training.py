@@ -38,6 +38,14 @@ def test_real_logits(distilgpt2, dtype, launches):
     assert 1 < loss < 10
 
 
+@pytest.mark.host
+def test_fine_tune_benchmark(distilgpt2, launches):
+    from bench.fine_tune import train
+
+    (theirs, _), (ours, _) = (train(patched, steps=2, tokens=32, memory_tokens=128) for patched in (False, True))
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+
 def arguments(kind, directory, **extra):
     return kind(
         directory, max_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2, learning_rate=0.05,
