@@ -12,7 +12,7 @@ from .measure import milliseconds, peak_bytes
 
 Row = dict[str, Any]
 CHECKED_LOGITS = 2**26  # at a time, in float64
-# Of the loss and of each gradient's norm. Rounding to bf16 is a tenth of it; a wrong formula is far more.
+# Of the loss and of each gradient. Working in bf16 costs up to a third of it, and a wrong formula far more.
 WORST_ERROR = 0.03
 
 
@@ -96,4 +96,5 @@ class Case:
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
-    return float(((actual.detach().double() - exact).norm() / exact.norm()).item())
+    """Summed, not squared: the square of one target's entry would hide the whole rest of its row."""
+    return float(((actual.detach().double() - exact).abs().sum() / exact.abs().sum()).item())

@@ -101,6 +101,8 @@ def test_a_frozen_head_and_no_grad_allocate_nothing_of_its_size(autocast, launch
             linear_step(8, trainable=False, hidden=hidden, classes=classes),
             torch.no_grad()(linear_step(8, hidden=hidden, classes=classes)),
         ):
+            if DEVICE == "cuda":
+                step()  # cuBLAS takes its own workspace once
             assert peak_bytes(step) < hidden * classes
 
 
