@@ -31,6 +31,26 @@ class Matrix(NamedTuple):
     in_step: tl.constexpr  # whether each wide row meets a vector boundary where the logits' row does
 
 
+# Triton 3.6 loses the constants inside a nested tuple unless the outer one ends in a constant. Hence `end`.
+class Sources(NamedTuple):
+    """A `Batch`, as the row kernel takes it."""
+
+    logits: Matrix | None
+    labels: Array
+    probabilities: Matrix | None
+    class_weights: Matrix | None
+    first_class: Array
+    end: None = None
+
+
+class Destinations(NamedTuple):
+    """`Gradients`, as the row kernel takes them."""
+
+    logits: Matrix | None
+    probabilities: Matrix | None
+    end: None = None
+
+
 class Row(NamedTuple):
     token: Array
     outer: Array

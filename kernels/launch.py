@@ -9,7 +9,7 @@ from torch import Tensor
 from . import tiling as table
 from .arguments import Batch, Broadcast, Check, Extras, Gradients, Guess, Normalizer, Objective, PerToken, Upstream
 from .binary_kernel import binary_kernel
-from .blocks import Matrix
+from .blocks import Destinations, Matrix, Sources
 from .device import launch, machine_of
 from .numerics import INTERPRETED
 from .row_kernel import row_kernel
@@ -94,8 +94,8 @@ def sweep(
     ]
     return launch_checkable(
         row_kernel, device, programs, upstream,
-        Batch(logits_matrix, labels, others[0], others[1], first_class), objective, known, records, results,
-        Gradients(others[2], others[3]), guess, tokens, inner, shape[-1], extras, tiling,
+        Sources(logits_matrix, labels, others[0], others[1], first_class), objective, known, records, results,
+        Destinations(others[2], others[3]), guess, tokens, inner, shape[-1], extras, tiling,
         warps=tiling.warps, ctas=tiling.ctas,
     )  # fmt: skip
 
