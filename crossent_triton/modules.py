@@ -1,32 +1,70 @@
 """The losses as modules, with the constructors of their namesakes in `torch.nn`."""
 
-from typing import Any
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, Generic, Literal, cast, overload
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
-from . import checks
-from .functional import cross_entropy
-from .head_call import inside_call, is_plain_linear
-from .kernels.arguments import Normalizer
-from .linear.functional import linear_cross_entropy
-from .sharding import Group
+from .core import checks
+from .core.call import TokenStats
+from .core.options import check_options
+from .linear.functional import check_pytorch_options, linear_cross_entropy
+from .logits.functional import cross_entropy
+from .parallel.head_call import inside_call, is_plain_linear
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+# What a call returns, which `return_stats` decides.
+Result = TypeVar("Result", default=Tensor)
+WithStats = tuple[Tensor, TokenStats]
 SHARED_OPTIONS = (
-    "weight", "ignore_index", "reduction", "label_smoothing", "logit_scale", "softcap", "z_loss", "return_stats",
+    "ignore_index", "reduction", "label_smoothing", "logit_scale", "softcap", "z_loss", "normalizer", "return_stats",
     "process_group", "vocab_start",
 )  # fmt: skip
 
 
-def shared_options(module: nn.Module, normalizer: Normalizer) -> dict[str, Any]:
-    options = {name: getattr(module, name) for name in SHARED_OPTIONS}
-    return {**options, "normalizer": module.normalizer if normalizer is None else normalizer}
+class Options(nn.Module):
+    """A module whose attributes named in `OPTIONS` are keywords of its function."""
+
+    OPTIONS: tuple[str, ...]
+
+    def keep(self, given: dict[str, Any]) -> None:
+        options = {name: given[name] for name in self.OPTIONS}
+        check_options(**{**options, "normalizer": 1} if isinstance(options["normalizer"], Tensor) else options)
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def keywords(self, normalizer: Tensor | float | None, token_weight: Tensor | None) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in ("weight", *self.OPTIONS)}
+        return {**options, "token_weight": token_weight, **({} if normalizer is None else {"normalizer": normalizer})}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A process group cannot be copied, and a copy of the module belongs to the same one."""
+        memo[id(self.process_group)] = self.process_group
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
 
-class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """`cross_entropy` with its options fixed. `normalizer` may also be given with each call."""
+class CrossEntropyLoss(Options, nn.CrossEntropyLoss, Generic[Result]):
+    """`cross_entropy` with its options fixed. `normalizer` may also be given with each call, as `token_weight` is."""
 
-    def __init__(
+    OPTIONS = (*SHARED_OPTIONS, "inplace")
+
+    # fmt: off
+    @overload
+    def __init__(self: CrossEntropyLoss[WithStats], *arguments: Any, return_stats: Literal[True], **keywords: Any) -> None: ...
+    @overload
+    def __init__(self: CrossEntropyLoss[Tensor], *arguments: Any, return_stats: Literal[False] = ..., **keywords: Any) -> None: ...
+    @overload
+    def __init__(self: CrossEntropyLoss[Tensor | WithStats], *arguments: Any, return_stats: bool, **keywords: Any) -> None: ...
+    # fmt: on
+    def __init__(  # type: ignore[misc]
         self,
         weight: Tensor | None = None,
         size_average: bool | None = None,
@@ -38,29 +76,48 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
-        normalizer: Normalizer = None,
+        normalizer: Tensor | float | None = None,
         inplace: bool = False,
         return_stats: bool = False,
-        process_group: Group = None,
+        process_group: ProcessGroup | None = None,
         vocab_start: int | None = None,
     ) -> None:
-        super().__init__(weight, size_average, ignore_index, reduce, checks.reduction_of(reduction), label_smoothing)
-        checks.objective_of(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
-        self.logit_scale, self.softcap, self.z_loss, self.normalizer = logit_scale, softcap, z_loss, normalizer
-        self.inplace, self.return_stats = inplace, return_stats
-        self.process_group, self.vocab_start = process_group, vocab_start
+        nn.CrossEntropyLoss.__init__(self, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.keep({**locals(), "reduction": self.reduction})
 
-    def forward(self, input: Tensor, target: Tensor, *, normalizer: Normalizer = None) -> Any:
-        return cross_entropy(input, target, inplace=self.inplace, **shared_options(self, normalizer))
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        normalizer: Tensor | float | None = None,
+        token_weight: Tensor | None = None,
+    ) -> Result:
+        return cast(Result, cross_entropy(input, target, **self.keywords(normalizer, token_weight)))
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
 
-class LinearCrossEntropyLoss(nn.Module):
-    """An output layer, `self.linear`, and `linear_cross_entropy` on it. `normalizer` may also be given with each call.
+class LinearCrossEntropyLoss(Options, Generic[Result]):
+    """An output layer, `self.linear`, and `linear_cross_entropy` on it.
 
-    Tie it with `loss.linear.weight = embedding.weight`, and call `loss.linear` where logits are wanted.
+    `normalizer` may also be given with each call, as `token_weight` is. Tie the layer with
+    `loss.linear.weight = embedding.weight`, and call `loss.linear` where logits are wanted.
     """
 
-    def __init__(
+    OPTIONS = (*SHARED_OPTIONS, "shift", "vocab_size", "logits_dtype", "backward_dtype", "max_workspace_bytes")
+    vocab_size = backward_dtype = None  # for a module that was pickled without them
+
+    # fmt: off
+    @overload
+    def __init__(self: LinearCrossEntropyLoss[WithStats], in_features: int, num_classes: int, *, return_stats: Literal[True], **keywords: Any) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: LinearCrossEntropyLoss[Tensor], in_features: int, num_classes: int, *, return_stats: Literal[False] = ..., **keywords: Any) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: LinearCrossEntropyLoss[Tensor | WithStats], in_features: int, num_classes: int, *, return_stats: bool, **keywords: Any) -> None: ...  # noqa: E501
+    # fmt: on
+    def __init__(  # type: ignore[misc]
         self,
         in_features: int,
         num_classes: int,
@@ -70,45 +127,51 @@ class LinearCrossEntropyLoss(nn.Module):
         dtype: torch.dtype | None = None,
         reduction: str = "mean",
         weight: Tensor | None = None,
-        ignore_index: int = -100,
+        ignore_index: int | None = -100,
         label_smoothing: float = 0.0,
+        options: Any = None,
         logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
-        normalizer: Normalizer = None,
-        shift: bool = False,
+        normalizer: Tensor | float | None = None,
+        shift: int = 0,
+        vocab_size: int | None = None,
         logits_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
         max_workspace_bytes: int | None = None,
         return_stats: bool = False,
-        process_group: Group = None,
+        process_group: ProcessGroup | None = None,
         vocab_start: int | None = None,
     ) -> None:
         super().__init__()
-        checks.objective_of(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
+        check_pytorch_options(options)
+        self.keep({**locals(), "ignore_index": -100 if ignore_index is None else ignore_index})
+        classes = num_classes if vocab_size is None or process_group is not None else vocab_size
+        if classes > num_classes:
+            raise ValueError(f"vocab_size is {vocab_size}, but num_classes is only {num_classes}")
         if weight is not None:
-            checks.check_shape("weight", weight, (num_classes,), "one value a class")
+            checks.check_shape("weight", weight, (classes,), "one value a class")
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
         self.register_buffer("weight", weight)
-        self.reduction, self.ignore_index, self.label_smoothing = (
-            checks.reduction_of(reduction),
-            ignore_index,
-            label_smoothing,
-        )
-        self.logit_scale, self.softcap, self.z_loss, self.normalizer = logit_scale, softcap, z_loss, normalizer
-        self.shift, self.logits_dtype, self.max_workspace_bytes = shift, logits_dtype, max_workspace_bytes
-        self.return_stats, self.process_group, self.vocab_start = return_stats, process_group, vocab_start
 
-    def forward(self, input: Tensor, target: Tensor, *, normalizer: Normalizer = None) -> Any:
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        normalizer: Tensor | float | None = None,
+        token_weight: Tensor | None = None,
+    ) -> Result:
         if not is_plain_linear(self.linear):
             raise TypeError(
                 "linear must be a plain Linear, without adapters or hooks on its output, which never exists"
             )
 
         def score(hidden: Tensor) -> Any:
-            return linear_cross_entropy(
-                hidden, self.linear.weight, target, linear_bias=self.linear.bias, shift=self.shift,
-                logits_dtype=self.logits_dtype, max_workspace_bytes=self.max_workspace_bytes,
-                **shared_options(self, normalizer),
-            )  # fmt: skip
+            keywords = self.keywords(normalizer, token_weight)
+            return linear_cross_entropy(hidden, self.linear.weight, target, linear_bias=self.linear.bias, **keywords)
 
-        return inside_call(self.linear, input, score)
+        return cast(Result, inside_call(self.linear, input, score))
+
+    if TYPE_CHECKING:
+        __call__ = forward

@@ -1,7 +1,7 @@
 """What the row maths is told and what it returns, on the host and inside the kernels alike.
 
 `None` always means off: the compiler drops the code behind it. This file does not import Triton,
-because the plain PyTorch path shares it.
+because the plain PyTorch back end shares it.
 """
 
 from collections.abc import Callable
@@ -11,99 +11,94 @@ from torch import Tensor
 
 # A torch.Tensor on the host, a pointer or a block of values inside a kernel.
 Array = Any
-# What "mean" divides by: a number, a 0-d tensor, or None for the total weight of the counted tokens.
+# A Python number, or a 0-d tensor for one that the host does not know.
+Number = Any
+# What "mean" divides by. None stands for the total weight of the counted tokens.
 Normalizer = Tensor | float | None
-# Takes the true upstream gradient, and launches a kernel again to check the one that it guessed.
-Check = Callable[[Tensor], None]
+# Takes the true upstream gradient, and redoes a speculative gradient that was made for another.
+Verify = Callable[[Tensor], None]
 
 
 class Objective(NamedTuple):
-    """The loss of a row. Its scaled logits are `gain * x`, or `gain * tanh(squash * x)`."""
+    """The loss of a row. With `u` the logits or else `tanh(squash * logits)`, the softmax sees `gain * u`."""
 
-    ignore_index: int
-    gain: float
-    squash: float | None
-    smoothing: float | None
-    z_loss: float
+    ignore_index: int = -100
+    gain: Number = 1.0
+    squash: Number = None
+    smoothing: Number = None
+    z_loss: Number = None
+    # A divergence has a gain of its own for each side. Beside it, the cross-entropy is off without a `target_weight`.
+    student_gain: Number = None
+    teacher_gain: Number = None
+    teacher_squash: Number = None
+    beta: Number = None  # only for a mixture: neither 0 nor 1
+    target_weight: Number = None
+    normalizer: Number = None  # for the reduction, where it was not given as a tensor
 
 
 class Batch(NamedTuple):
-    """Rows of logits and what they are scored against: `labels` or `probabilities`."""
+    """Rows of logits, and what they are scored against. All that has one value a token is contiguous."""
 
-    logits: Array  # [tokens, classes] or [outer, inner, classes]
-    labels: Array = None  # [tokens], contiguous
+    logits: Array = None  # [tokens, classes] or [outer, inner, classes]
+    labels: Array = None  # [tokens]
     probabilities: Array = None  # shaped like the logits
+    teacher: Array = None  # logits, shaped like the logits
     class_weights: Array = None  # [classes]
-    first_class: Array = None  # 0-d; set when the logits are one part of a wider vocabulary
+    token_weights: Array = None  # [tokens]
+    temperatures: Array = None  # [tokens]
+    first_class: Number = None  # set when the logits are one part of a wider vocabulary
+    vocabulary: Number = None  # and this is its size
 
 
 class Statistics(NamedTuple):
     """A summary of part of a row, which merges with that of any other part.
 
-    With `c` a logit's distance below `peak` (before the gain), `w` the class weights and `q` the
-    target, each sum is of terms in `c`, so that an offset shared by the whole row costs no digits.
-    In memory it is a record of 12 words, in this order, the last two holding integers.
+    With `c = u - peak`, `w` the class weights and `q` the target, each sum is of terms in `c`, so that an offset
+    shared by the whole row costs no digits. A record in memory holds those pairs of fields that are in use.
     """
 
-    peak: Array
-    total: Array  # sum of exp(gain * c)
-    moment: Array  # sum of exp(gain * c) * c, for the entropy
-    picked: Array  # sum of q * c
-    picked_mass: Array  # sum of q
-    aimed: Array  # sum of w * q * c
-    aimed_mass: Array  # sum of w * q
-    spread: Array  # sum of w * c, for smoothing
-    spread_mass: Array  # sum of w
-    top: Array  # the logit at `argmax`, as given: a softcap can round two logits to one value
-    argmax: Array
-    classes: Array
-
-
-RECORD_WORDS = len(Statistics._fields)
-
-
-class Constant(str):
-    """Named compile-time constants, as one kernel argument.
-
-    A string, because Triton 3.6 mangles a tuple of constants, and a hook on compilation needs them as JSON.
-    """
-
-    def __new__(cls, **fields: int) -> "Constant":
-        constant = super().__new__(cls, " ".join(f"{name}={value}" for name, value in fields.items()))
-        vars(constant).update(fields)
-        return constant
-
-
-class Extras(Constant):
-    """The optional statistics to gather."""
-
-    entropy: bool
-    argmax: bool
-
-
-EXTRAS = {(e, a): Extras(entropy=e, argmax=a) for e in (False, True) for a in (False, True)}
+    peak: Array  # the highest u, or any other value from which no exponential overflows
+    sumexp: Array  # sum of exp(gain * c), without the label's: beside it, the rest of a confident row would be lost
+    weighted_mass: Array  # sum of w * q
+    class_mass: Array  # sum of w
+    teacher_peak: Array
+    teacher_sumexp: Array
+    student_sumexp: Array  # at the divergence's gain, and of every class
+    kl: Array  # between the two sides within this part, times the first side's sumexp
+    student_to_mixture: Array  # this part's share of KL(student || mixture)
+    teacher_to_mixture: Array
+    target_sum: Array  # sum of q * c
+    target_mass: Array  # sum of q
+    weighted_sum: Array  # sum of w * q * c
+    class_sum: Array  # sum of w * c
+    moment: Array  # sum of exp(gain * c) * c
+    sumsq: Array  # sum of exp(gain * c) ** 2
+    maxval: Array  # the logit at `argmax`, as given: a softcap can round two logits to one value
+    argmax: Array  # an integer
 
 
 class PerToken(NamedTuple):
     """The results that are wanted, each a contiguous [tokens]."""
 
     loss: Array = None
-    weight: Array = None  # the token's share of the denominator of "mean"
+    share: Array = None  # of the denominator of "mean"
     log_probs: Array = None
-    logsumexp: Array = None
+    lse: Array = None
     entropy: Array = None
     argmax: Array = None
+    mean_logit: Array = None
+    log_sum_sq_probs: Array = None
 
 
 class Upstream(NamedTuple):
     """The gradients that arrive at the results, each a contiguous [tokens] unless noted."""
 
-    reduced: Array = None  # 0-d: at the sum of the losses over `denominator`
+    dreduced: Array = None  # 0-d: at the sum of the losses over `denominator`
     denominator: Array = None  # 0-d
-    loss: Array = None
-    log_probs: Array = None
-    logsumexp: Array = None
-    entropy: Array = None
+    dloss: Array = None
+    dlog_probs: Array = None
+    dlse: Array = None
+    dentropy: Array = None
 
 
 class Gradients(NamedTuple):
@@ -113,14 +108,12 @@ class Gradients(NamedTuple):
     probabilities: Array = None
 
 
-class Guess(NamedTuple):
-    """A gradient written in forward, for an upstream gradient that is not known yet.
+class Total(NamedTuple):
+    """Where a reduced loss goes, and what it is divided by."""
 
-    `latest` and `used` each hold two numbers: an upstream gradient, and 1 if it is worth acting on.
-    """
-
-    latest: Array = None  # shared by all calls; backward writes it, the next forward copies it
-    used: Array = None  # this call's copy
+    loss: Array = None  # 0-d
+    denominator: Array = None  # 0-d, if it is wanted
+    normalizer: Number = None
 
 
 class Broadcast(NamedTuple):
@@ -129,3 +122,40 @@ class Broadcast(NamedTuple):
     tensor: Array = None
     period: int | None = None  # None if it has an element for each of the logits'
     repeat: int = 1
+
+
+class Constant(str):
+    """Named compile-time constants, as one kernel argument.
+
+    A string, because Triton 3.6 mangles a tuple of constants, and a hook on compilation needs them as JSON.
+    """
+
+    def __new__(cls, **fields: int) -> "Constant":
+        constant = super().__new__(cls, " ".join(f"{name}={int(value)}" for name, value in fields.items()))
+        vars(constant).update(fields)
+        return constant
+
+
+class Fp8(NamedTuple):
+    """A matrix in fp8, padded with zeros to multiples of 16, and the sums of what was rounded."""
+
+    as_is: Array = None
+    transposed: Array = None  # Hopper's fp8 matmul cannot transpose
+    row_sums: Array = None
+    column_sums: Array = None
+
+
+class Corrections(NamedTuple):
+    """From a product of fp8 operands to `row_unit * (product * column_unit + sums * centre)`, plus exact terms.
+
+    Term k adds `coefficients[k] * operand[sources[k]]` to row `rows[k]`. Those are sorted, and may be past the last.
+    """
+
+    row_unit: Array  # one a row, or 0-d
+    column_unit: Array
+    sums: Array
+    centre: Array
+    rows: Array
+    sources: Array
+    coefficients: Array
+    operand: Array

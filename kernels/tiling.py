@@ -1,4 +1,4 @@
-"""The launch table: how the row kernel cuts up a row, by GPU, dtype and width. Nothing is autotuned."""
+"""How the kernels cut up their work. Nothing is autotuned: `python -m bench.tune` sweeps these constants."""
 
 import functools
 from typing import NamedTuple
@@ -6,52 +6,87 @@ from typing import NamedTuple
 from .arguments import Constant
 
 # Rows up to this width share a program.
-NARROW_CLASSES = 512
+NARROW_CLASSES = 1024
+# Parts of a row start on multiples of this many logits, so that a warp reads whole cache lines.
+LINE = 64
+# How often a program polls before it gives up: a few milliseconds, where a usual wait is microseconds.
+PATIENCE = 4096
 # Elements of binary cross-entropy for four warps.
-BINARY_BLOCK = 2048
+BINARY_BLOCK = 4096
 
 
 class Machine(NamedTuple):
+    arch: int | str
     warp_size: int
     multiprocessors: int
     l2_bytes: int
-    clusters: bool
 
 
-class Tuning(NamedTuple):
-    """The constants that `python -m bench.tune` sweeps."""
+class Part(NamedTuple):
+    """What a program reads at once."""
 
-    warps: int  # in a block, at most
-    ctas: int  # in a cluster, at most
-    held_values: int  # fp32 values that a thread can keep between statistics and gradient
-    step_values: int  # values that a thread loads at once from the part it does not keep
+    warps: int
+    runs: int  # vectors a thread
 
 
-# Four warps at up to 255 registers leave room for a second block, which loads while the first stores.
-# Eight blocks are the largest portable cluster.
-CLUSTERED = Tuning(warps=4, ctas=8, held_values=152, step_values=96)
-# One block takes the whole register file: the more it holds, the less L2 has to.
-SINGLE_BLOCK = Tuning(warps=8, ctas=1, held_values=160, step_values=96)
-# With nothing to keep, few registers and many resident blocks hide the latency.
-STREAMING = Tuning(warps=8, ctas=1, held_values=32, step_values=32)
-
-# The smallest L2 in MiB among the training cards of each architecture.
-L2_MIB = {80: 40, 86: 6, 89: 48, 90: 50, 100: 126, 103: 126, 120: 64}
+PART = Part(warps=4, runs=4)
+# With no gradient behind them, statistics take a whole row to a program.
+STREAMING = Part(warps=8, runs=4)
+# How far the gradient is behind. On an H200 a lag of under a third of L2 was already 15% slower.
+LAG_BYTES = 4 * 2**20
+LAG_SHARE_OF_L2 = 1 / 8
 
 
 class Tiling(Constant):
-    """A compile-time constant of the row kernel. `blocks.py` explains lanes and runs."""
+    """A compile-time constant of the row kernels. `maths/statistics.py` explains lanes."""
 
     wide: bool
     warps: int
-    ctas: int
-    lanes: int  # in each block of the cluster
+    lanes: int
+    vector: int  # logits in one access
+    runs: int  # blocks that are loaded at once
+    steps: int  # how many times a program does so
+    # Of wide rows:
+    parts: int
+    ragged: bool  # whether they start or end off a boundary
+    # Of narrow rows:
+    width: int  # of a block
+    classes: int
+    summed: bool  # whether a program stores the sum of its losses
+
+
+class Matmul(Constant):
+    """The tiles of the head's forward matmul."""
+
+    rows: int
+    columns: int
+    depth: int
+    halves: bool  # whether the epilogue takes a tile in two, which halves its shared memory
+    warps: int
+    stages: int
+    resident: int  # persistent programs a multiprocessor
+
+
+# By the least hidden size that each is for, as timed on an H200. With two resident programs, the epilogue of one hides
+# behind the matmul of the other.
+MATMULS = {
+    3072: Matmul(rows=128, columns=256, depth=64, halves=False, warps=8, stages=3, resident=1),
+    2048: Matmul(rows=128, columns=256, depth=64, halves=True, warps=8, stages=4, resident=1),
+    0: Matmul(rows=128, columns=128, depth=64, halves=True, warps=4, stages=3, resident=2),
+}
+# Tiles of rows that go through the classes together, and so share them in L2.
+MATMUL_GROUP = 16
+
+
+class Shape(Constant):
+    """A block of records to merge."""
+
+    tokens: int
+    parts: int
+    part_count: int  # where the compiler knows it
     vector: int
-    step: int  # runs in each trip over the streamed part
-    streamed: int  # runs that each lane reads first, and again for the gradient
-    held: int  # runs that each lane reads last, and once
-    whole: int  # held runs that need no mask; negative if some streamed ones do
-    stride: int  # columns from one of a lane's runs to its next
+    warps: int
+    whole: bool  # whether the parts span the vocabulary, and so give results
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -62,72 +97,87 @@ def ceil_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def split_runs(runs: int, most_held: int, longest_step: int) -> tuple[int, int, int]:
-    """(step, streamed, held): as much held as will fit, and the rest in a few long steps.
-
-    The kernel has a copy of its code for each set bit of `step` and `held`. At most two and three
-    keep the first call's compilation short.
-    """
-    splits = []
-    for held in (n for n in range(1, most_held + 1) if n.bit_count() <= 3):
-        for step in (n for n in range(1, longest_step + 1) if n.bit_count() <= 2):
-            steps = ceil_div(max(runs - held, 0), step)
-            # A streamed run is read twice, a run past the row's end is wasted, and a step waits for memory.
-            cost = 2 * steps * step + held + steps
-            # One long step is no loop, so the compiler would overlap it with the held runs, and spill.
-            if steps != 1 or step <= 4:
-                splits.append((cost, step, steps * step, held))
-    return min(splits)[1:]
-
-
-def tiled(classes: int, wide: bool, warps: int, ctas: int, lanes: int, vector: int, *limits: int) -> Tiling:
-    stride = ctas * lanes * vector if wide else vector
-    longest_body, shortest_body = (classes // vector * vector, classes - vector + 1) if wide else (classes, classes)
-    step, streamed, held = split_runs(ceil_div(longest_body, stride), *limits)
+@functools.cache
+def wide_tiling(classes: int, itemsize: int, ragged: bool, whole_rows: bool, part: Part, warp_size: int) -> Tiling:
+    vector = 16 // itemsize
+    vectors = ceil_div(classes + (LINE - 1 if ragged else 0), vector)
+    # Each thread pays once for the reductions. So a short row gets few threads, and no part that is nearly empty.
+    fitting = max(vectors // (part.runs * warp_size * (4 if whole_rows else 1)), 1)
+    warps = min(part.warps, 1 << fitting.bit_length() - 1)
+    lanes = warps * warp_size
+    loads = ceil_div(vectors, lanes * part.runs)
+    if 1 < loads <= 4 and not whole_rows and vectors % (lanes * part.runs):
+        loads -= 1
+    # A poll has one thread for each part.
+    steps = loads if whole_rows else ceil_div(loads, lanes)
     return Tiling(
-        wide=wide, warps=warps, ctas=ctas, lanes=lanes, vector=vector, step=step, streamed=streamed, held=held,
-        whole=shortest_body // stride - streamed, stride=stride,
+        wide=True, warps=warps, lanes=lanes, vector=vector, runs=ceil_div(vectors, lanes * loads), steps=steps,
+        parts=ceil_div(loads, steps), ragged=ragged,
+    )  # fmt: skip
+
+
+def lag_of(tiling: Tiling, bytes_a_logit: int, machine: Machine) -> int:
+    """In parts. At least two rows, so that a program waits only for programs that started well before it."""
+    part_bytes = tiling.steps * tiling.runs * tiling.lanes * tiling.vector * bytes_a_logit
+    lag_bytes = min(LAG_BYTES, int(machine.l2_bytes * LAG_SHARE_OF_L2))
+    return max(lag_bytes // part_bytes, 2 * tiling.parts)
+
+
+def narrow(classes: int, lanes: int, width: int, vector: int, most_runs: int, summed: bool) -> Tiling:
+    blocks = max(ceil_div(classes, width), 1)
+    steps = ceil_div(blocks, most_runs)
+    return Tiling(
+        wide=False, warps=4, lanes=lanes, vector=vector, runs=ceil_div(blocks, steps), steps=steps, width=width,
+        classes=classes, summed=summed,
     )  # fmt: skip
 
 
 @functools.cache
-def wide_tiling(classes: int, itemsize: int, operands: int, tuning: Tuning, warp_size: int) -> Tiling:
-    """`operands` is how many values each logit brings: itself, its probability, its class weight."""
-    vector = 16 // itemsize
-    most_held, longest_step = (max(n // (vector * operands), 1) for n in (tuning.held_values, tuning.step_values))
-    # The fewest threads that will do, because each pays once for the row's reductions and results.
-    per_thread = max(most_held * vector, 128 // operands)
-    all_warps = min(ceil_power_of_2(ceil_div(classes, per_thread * warp_size)), tuning.warps * tuning.ctas)
-    warps = min(all_warps, tuning.warps)
-    return tiled(classes, True, warps, all_warps // warps, warps * warp_size, vector, most_held, longest_step)
+def narrow_tiling(
+    classes: int, vector: int, adjacent: bool, operands: int, stores: bool, summed: bool, warp_size: int
+) -> Tiling:
+    """`adjacent` is false for image layouts, where it is neighbouring rows that lie side by side."""
+    # Every thread of a row repeats its results and coefficients, so a row gets few.
+    held = 32 if operands == 1 else 16
+    # But single logits, stored a row apart, each take a sector of L2 to themselves.
+    most = min(16 * vector, held) if stores else held
+    threads = min(ceil_power_of_2(ceil_div(classes, most)), 32) if adjacent else 1
+    each = ceil_div(classes, threads)
+    # Where threads share a row, a second row for each would take its label through shared memory.
+    rows_a_thread = min(max(held // ceil_power_of_2(each), 1), 4) if threads == 1 else 1
+    most_runs = held // vector if each <= held else max(8 // vector, 2)
+    return narrow(classes, 4 * warp_size // threads * rows_a_thread, threads * vector, vector, most_runs, summed)
+
+
+def interpreter_tiling(
+    classes: int, itemsize: int, tokens: int, ragged: bool, whole_rows: bool, summed: bool
+) -> Tiling:
+    """The interpreter pays by the operation, not by the element, so it gets few and large blocks."""
+    if classes > NARROW_CLASSES and tokens <= 16:
+        part = Part(warps=ceil_power_of_2(ceil_div(classes * itemsize, 3 * 1024)), runs=2)
+        return wide_tiling(classes, itemsize, ragged, whole_rows, part, 32)
+    width = min(ceil_power_of_2(classes), 2**16)
+    return narrow(classes, min(ceil_power_of_2(tokens), 2**19 // width), width, 1, 1, summed)
 
 
 @functools.cache
-def narrow_tiling(classes: int, itemsize: int, adjacent: bool, warp_size: int) -> Tiling:
-    """`adjacent` is false for image layouts, where it is neighbouring rows that lie side by side."""
-    per_access = 16 // itemsize if adjacent and classes % 16 == 0 else 1
-    # Every thread of a row repeats its results and coefficients, so a row gets few.
-    threads = min(ceil_power_of_2(ceil_div(classes, 16 * min(per_access, 2))), 32) if adjacent else 1
-    return tiled(classes, False, 4, 1, 4 * warp_size // threads, threads * per_access, 24, 8)
+def merging_shape(parts: int, vector: int, whole: bool, records: int) -> Shape:
+    """For about so many `records` a program."""
+    width = ceil_power_of_2(parts)
+    tokens, warps = max(records // width, 1), min(max(width // 256, 4), 16)
+    return Shape(tokens=tokens, parts=width, part_count=parts, vector=vector, warps=warps, whole=whole)
 
 
-def interpreter_tiling(classes: int, itemsize: int, tokens: int) -> Tiling:
-    """The interpreter pays by the operation, not by the element, so it gets few and large blocks."""
-    if classes > NARROW_CLASSES and tokens <= 16:
-        return wide_tiling(classes, itemsize, 1, Tuning(warps=32, ctas=1, held_values=48, step_values=32), 32)
-    vector = min(ceil_power_of_2(classes), 2**16)
-    return tiled(classes, False, 4, 1, min(ceil_power_of_2(tokens), 2**18 // vector), vector, 1, 1)
+def matmul_tiling(hidden: int) -> Matmul:
+    """Of the head alone: a token's bits must not depend on how many others there are."""
+    return next(tiling for least, tiling in MATMULS.items() if hidden >= least)
 
 
-def programs_within_l2(tiling: Tiling, reread_bytes: int, machine: Machine) -> int | None:
-    """A cap on the rows in flight that keeps their second reading in L2, if one is needed and worth it."""
-    if tiling.ctas > 1 or not tiling.wide or reread_bytes == 0:
-        return None
-    rows = machine.l2_bytes // reread_bytes
-    # With more than a quarter of the GPU idle, the misses would cost less than the cap.
-    return rows if 0.75 * machine.multiprocessors <= rows < machine.multiprocessors else None
+def interpreter_matmul(hidden: int, classes: int) -> Matmul:
+    columns, depth = 128 if classes <= 1024 else 4096, min(max(ceil_power_of_2(hidden) // 2, 16), 256)
+    return Matmul(rows=128, columns=columns, depth=depth, halves=classes <= 1024, warps=4, stages=1, resident=0)
 
 
-def checking_programs(warps: int, machine: Machine) -> int:
-    """Most checks of a guess find nothing to do, and even blocks that only exit take time: launch a few waves."""
-    return max(machine.multiprocessors * 32 // warps, 1)
+def verifying_programs(warps: int, machine: Machine) -> int:
+    """Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave."""
+    return max(machine.multiprocessors * 40 // warps, 1)

@@ -37,25 +37,32 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    from crossent_triton.guessing import latest_guesses
+    from crossent_triton.logits.speculative import latest_upstream
 
     torch.manual_seed(0)
-    latest_guesses.clear()
+    latest_upstream.clear()
+
+
+def record_launches(monkeypatch):
+    """Also checks that no launcher keeps to machine code that Triton would not have chosen."""
+    from crossent_triton.kernels.triton_internals import Launcher
+
+    names, launch = [], Launcher.__call__
+
+    def recording(self, programs, *arguments):
+        names.append(self.kernel.__name__)
+        if self.compiled is not None:
+            assert self.kernel.warmup(*arguments, grid=(1,), **self.options) is self.compiled, names[-1]
+        return launch(self, programs, *arguments)
+
+    monkeypatch.setattr(Launcher, "__call__", recording)
+    return names
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched. A test that takes this fails unless one was."""
-    from crossent_triton.kernels import launch as module
-
-    names, launch = [], module.launch
-
-    def recording(kernel, *arguments, **options):
-        names.append(kernel.__name__)
-        return launch(kernel, *arguments, **options)
-
-    monkeypatch.setattr(module, "launch", recording)
-    yield names
+    yield (names := record_launches(monkeypatch))
     assert names, "no kernel ran"
 
 

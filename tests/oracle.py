@@ -1,5 +1,7 @@
 """What the answers should be, from PyTorch in float64, and how close to them is close enough."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -35,23 +37,24 @@ def double(values):
 
 
 def scaled(logits, logit_scale=1.0, softcap=None, temperature=1.0):
-    z = logits * logit_scale
+    z, temperature = logits * logit_scale, temperature[..., None] if torch.is_tensor(temperature) else temperature
     return (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
 
 
 def cross_entropy(
     logits, target, weight=None, *, ignore_index=-100, reduction="mean", label_smoothing=0.0, logit_scale=1.0,
-    softcap=None, z_loss=0.0, normalizer=None,
+    softcap=None, z_loss=0.0, normalizer=None, token_weight=None,
 ):  # fmt: skip
     """In the dtype of `logits`, with the classes where PyTorch has them."""
     z, soft = scaled(logits, logit_scale, softcap), target.is_floating_point()
     target, weight = target.to(z.dtype if soft else torch.int64), None if weight is None else weight.to(z.dtype)
     options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    if not z_loss and normalizer is None:
+    if not z_loss and normalizer is None and token_weight is None:
         return F.cross_entropy(z, target, weight, reduction=reduction, **options)
     losses = F.cross_entropy(z, target, weight, reduction="none", **options)
     counted = torch.ones_like(losses, dtype=torch.bool) if soft else target != ignore_index
     losses = losses + torch.where(counted, z_loss * z.logsumexp(min(1, z.dim() - 1)) ** 2, 0)
+    losses = losses if token_weight is None else losses * token_weight.view(losses.shape)
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
     if normalizer is None:
@@ -68,11 +71,45 @@ def token_stats(logits, target, *, ignore_index=-100, **scaling):
     return *floats, torch.where(counted, logits.argmax(-1), -1)
 
 
+def picked_log_probs(logits, target, support=None, **scaling):
+    """For targets of [..., K]. An empty support is the whole vocabulary."""
+    z = allowed = scaled(logits, **scaling)
+    if support is not None:
+        inside = F.one_hot(support + 1, z.shape[-1] + 1)[..., 1:].any(-2)
+        allowed = z.masked_fill(~inside & inside.any(-1, keepdim=True), -torch.inf)
+    return torch.where(target != -100, z.gather(-1, target.clamp(min=0)) - allowed.logsumexp(-1, keepdim=True), 0)
+
+
+def divergence(
+    logits, teacher, *, beta=0.0, temperature=1.0, mask=None, reduction="mean", normalizer=None, target=None,
+    target_weight=0.0, logit_scale=1.0, softcap=None, teacher_logit_scale=1.0, teacher_softcap=None,
+):  # fmt: skip
+    def kl(log_p, log_q):
+        possible = log_p > -torch.inf
+        return (log_p.exp() * (log_p.where(possible, 0) - log_q.where(possible, 0))).sum(-1)
+
+    log_q = scaled(logits, logit_scale, softcap, temperature).log_softmax(-1)
+    log_p = scaled(teacher.detach(), teacher_logit_scale, teacher_softcap, temperature).log_softmax(-1)
+    if beta in (0, 1):
+        losses = kl(log_q, log_p) if beta else kl(log_p, log_q)
+    else:
+        log_m = torch.logaddexp(log_p.clamp(min=-1e300) + math.log(beta), log_q.clamp(min=-1e300) + math.log(1 - beta))
+        losses = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+    counted = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask
+    if target is not None:
+        counted = counted & (target != -100)
+        losses = losses - target_weight * token_stats(logits, target, logit_scale=logit_scale, softcap=softcap)[0]
+    losses = torch.where(counted, losses, 0)
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    return losses.sum() / (counted.sum() if normalizer is None else normalizer)
+
+
 def linear_cross_entropy(hidden, head, target, *, linear_bias=None, weight=None, **options):
     logits = F.linear(hidden, head, linear_bias)
     logits = logits if logits.dtype == torch.float64 else logits.float()
-    loss = cross_entropy(logits.flatten(0, -2), target.flatten(), weight, **options)
-    return loss.view(target.shape) if loss.dim() else loss
+    loss = cross_entropy(logits.flatten(0, -2), target.flatten(0, logits.dim() - 2), weight, **options)
+    return loss.view(logits.shape[:-1]) if loss.dim() else loss
 
 
 def assert_value(actual, expected, tolerance=1e-5):

@@ -1,26 +1,60 @@
-"""`linear_cross_entropy` and `linear_token_stats`: the functions of hidden states and a head."""
+"""`linear_cross_entropy`, `linear_token_stats` and `linear_divergence`: the functions of hidden states and a head."""
 
-import operator
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import checks, dtensor, sharding
-from ..kernels.arguments import Normalizer
-from ..layout import as_rows
-from ..modes import constant_when_compiling, is_plain_eager
-from ..request import Request, TokenStats, packed, shaped
-from ..routes import normalizer_tensor
-from ..sharding import Group
-from . import operators, planner
+from ..core.call import Head, Scores, TokenStats
+from .entry import score_head
 
-# A compiled graph that takes any number of tokens has the strategy that suits this many.
-MANY_TOKENS = 2**17
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from typing_extensions import Unpack
+
+__all__ = ["Head", "Scores", "linear_cross_entropy", "linear_divergence", "linear_token_stats", "score_head"]
 
 
+class Keywords(TypedDict, total=False):
+    """Those of `linear_cross_entropy` that do not change the type of its result."""
+
+    linear_bias: Tensor | None
+    weight: Tensor | None
+    reduction: str
+    ignore_index: int | None
+    label_smoothing: float
+    options: object
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
+    normalizer: Tensor | float | None
+    token_weight: Tensor | None
+    shift: int
+    vocab_size: int | None
+    logits_dtype: torch.dtype | None
+    backward_dtype: torch.dtype | None
+    max_workspace_bytes: int | None
+    process_group: ProcessGroup | None
+    vocab_start: int | None
+
+
+# fmt: off
+@overload
 def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[False] = ..., **keywords: Unpack[Keywords]
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[True], **keywords: Unpack[Keywords]
+) -> tuple[Tensor, TokenStats]: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: bool, **keywords: Unpack[Keywords]
+) -> Tensor | tuple[Tensor, TokenStats]: ...
+# fmt: on
+def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords to be open-ended
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,
@@ -28,35 +62,51 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
     reduction: str = "mean",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
+    options: Any = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    normalizer: Normalizer = None,
-    shift: bool = False,
+    normalizer: Tensor | float | None = None,
+    token_weight: Tensor | None = None,
+    shift: int = 0,
+    vocab_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
     max_workspace_bytes: int | None = None,
     return_stats: bool = False,
-    process_group: Group = None,
+    process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, TokenStats]:
     """The `cross_entropy` of `F.linear(input, linear_weight, linear_bias)`, a tile of logits at a time.
 
-    `input` is `[..., H]`, `linear_weight` is `[V, H]` and `target` is `[...]`. Ignored tokens cost no matmul.
+    `input` is `[..., H]` and `linear_weight` is `[V, H]`. `target` is `[...]`, or probabilities of `[..., V]`.
+    Ignored tokens cost no matmul.
 
     Args:
-        shift: Scores position t against `target[..., t + 1]`, and ignores the last position.
-        logits_dtype: `torch.float32` keeps the matmul's result unrounded.
+        options: PyTorch's choice of chunks and precision, which this function does not need.
+        shift: Scores position t against `target[..., t + shift]`, and ignores the last positions. True is 1.
+        vocab_size: Only this many of the head's first rows are classes.
+        logits_dtype: The operands' dtype rounds the logits, as `F.linear` does. By default they are not rounded.
+        backward_dtype: `torch.float8_e4m3fn` approximates the two backward matmuls in fp8.
         max_workspace_bytes: Bounds what is allocated beyond the results and one fp32 `[N, H]` buffer.
     """
-    objective = checks.objective_of(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
-    request = Request(objective, checks.reduction_of(reduction), return_stats, return_stats, return_stats)
-    loss, stats = score_head(
-        input, linear_weight, linear_bias, target, request, weight, normalizer,
-        shift, logits_dtype, max_workspace_bytes, process_group, vocab_start,
+    check_pytorch_options(options)
+    scores = score_head(
+        Head(input, linear_weight, linear_bias), target, weight=weight, reduction=reduction or "",
+        ignore_index=-100 if ignore_index is None else ignore_index, label_smoothing=label_smoothing,
+        logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, normalizer=normalizer, token_weight=token_weight,
+        shift=shift, vocab_size=vocab_size, logits_dtype=logits_dtype, backward_dtype=backward_dtype,
+        max_workspace_bytes=max_workspace_bytes, return_stats=return_stats, process_group=process_group,
+        vocab_start=vocab_start,
     )  # fmt: skip
-    return (loss, stats) if return_stats else loss
+    return (scores.loss, scores.stats) if return_stats else scores.loss
+
+
+def check_pytorch_options(options: Any) -> None:
+    if options is not None and not isinstance(options, getattr(torch.nn, "LinearCrossEntropyOptions", ())):
+        raise TypeError(f"options must be None or a torch.nn.LinearCrossEntropyOptions, got {options!r}")
 
 
 def linear_token_stats(
@@ -65,121 +115,61 @@ def linear_token_stats(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: Tensor | float = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
     entropy: bool = False,
     argmax: bool = False,
-    shift: bool = False,
+    support: Tensor | None = None,
+    shift: int = 0,
+    vocab_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
     max_workspace_bytes: int | None = None,
-    process_group: Group = None,
+    process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
 ) -> TokenStats:
     """The `token_stats` of `F.linear(input, linear_weight, linear_bias)`. See `linear_cross_entropy`."""
-    objective = checks.objective_of(ignore_index, logit_scale, softcap, temperature=temperature)
-    _, stats = score_head(
-        input, linear_weight, linear_bias, target, Request(objective, None, True, entropy, argmax), None, None,
-        shift, logits_dtype, max_workspace_bytes, process_group, vocab_start,
-    )  # fmt: skip
-    assert stats is not None
-    return stats
+    return score_head(
+        Head(input, linear_weight, linear_bias), target, reduction=None, temperature=temperature, logit_scale=logit_scale,
+        softcap=softcap, ignore_index=ignore_index, entropy=entropy, argmax=argmax, support=support, shift=shift,
+        vocab_size=vocab_size, logits_dtype=logits_dtype, backward_dtype=backward_dtype,
+        max_workspace_bytes=max_workspace_bytes, process_group=process_group, vocab_start=vocab_start,
+    ).stats  # fmt: skip
 
 
-def check_head(hidden: Tensor, head: Tensor, bias: Tensor | None, target: Tensor) -> None:
-    checks.check_tensor("input", hidden, checks.FLOAT_DTYPES)
-    checks.check_tensor("linear_weight", head, checks.FLOAT_DTYPES, hidden.device)
-    if hidden.dim() == 0 or head.dim() != 2 or head.shape[1] != hidden.shape[-1]:
-        raise ValueError(
-            f"input must be [..., H] and linear_weight [V, H], got {list(hidden.shape)} and {list(head.shape)}"
-        )
-    if bias is not None:
-        checks.check_tensor("linear_bias", bias, checks.FLOAT_DTYPES, hidden.device)
-        checks.check_shape("linear_bias", bias, head.shape[:1], "one value a class")
-    checks.check_labels(target, hidden.shape[:-1], hidden.device)
+def linear_divergence(
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: Tensor | float | None = None,
+    target: Tensor | None = None,
+    target_weight: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    vocab_size: int | None = None,
+    max_workspace_bytes: int | None = None,
+    process_group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+) -> Tensor:
+    """The `divergence` of two heads' logits, a tile at a time. Tokens that do not count cost no matmul.
 
-
-def matmul_dtype(hidden: Tensor, head: Tensor, bias: Tensor | None) -> torch.dtype:
-    """That of `F.linear`. Autocast's casts are left to the tiles, which spares a copy of the head."""
-    dtypes, device = {each.dtype for each in (hidden, head, bias) if each is not None}, hidden.device.type
-    if torch.float64 not in dtypes and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    if len(dtypes) > 1:
-        raise TypeError(f"outside autocast, input, linear_weight and linear_bias must have one dtype, got {dtypes}")
-    return hidden.dtype
-
-
-def shifted(target: Tensor, ignore_index: int) -> Tensor:
-    if target.dim() == 0:
-        raise ValueError("shift needs a dimension of positions, got a single token")
-    return F.pad(dtensor.whole(target).long(), (0, 1), value=ignore_index)[..., 1:]
-
-
-@constant_when_compiling
-def constant_strategy(budget: int | None, group: str | None, *fields: Any) -> str:
-    problem = planner.Problem(*fields)._replace(may_keep=False, ranks=sharding.ranks_in(group))
-    if budget is not None and (group is not None or budget < planner.least_workspace(problem)):
-        return "recompute"
-    return planner.choose_plan(problem, budget).strategy
-
-
-def traced_strategy(problem: planner.Problem, budget: int | None, group: str | None) -> str:
-    """Never "keep": a compiled graph may not overwrite what it has saved."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
-
-    if has_static_value(problem.tokens):
-        tokens = operator.index(problem.tokens)
-    elif budget is None or problem.tokens <= MANY_TOKENS:
-        tokens = MANY_TOKENS
-    else:
-        return "recompute"
-    hidden, classes = operator.index(problem.hidden), operator.index(problem.classes)
-    return constant_strategy(budget, group, planner.rounded_up(tokens), tokens, hidden, classes, *problem[4:])
-
-
-def score_head(
-    hidden: Tensor,
-    head: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    request: Request,
-    weight: Tensor | None,
-    normalizer: Normalizer,
-    shift: bool,
-    logits_dtype: torch.dtype | None,
-    budget: int | None,
-    process_group: Group,
-    vocab_start: int | None,
-) -> tuple[Tensor, TokenStats | None]:
-    check_head(hidden, head, bias, target)
-    normalizer = checks.normalizer_of(normalizer, str(request.reduction), hidden.device)
-    if shift:
-        target = shifted(target, request.objective.ignore_index)
-    if dtensor.any_among(hidden, head, bias, target, weight):
-        dtensor.refuse_own_group(process_group, vocab_start)
-
-        def local(*arguments: Any) -> tuple[Tensor, TokenStats | None]:
-            return score_head(*arguments[:7], False, logits_dtype, budget, *arguments[7:])  # type: ignore[call-arg]
-
-        return dtensor.of_head(local, hidden, head, bias, target, request, weight, normalizer)
-
-    checks.check_class_weights(weight, head.shape[0], hidden.device)
-    dtype = matmul_dtype(hidden, head, bias)
-    if logits_dtype not in (None, dtype, torch.float32) or (logits_dtype or dtype).itemsize < dtype.itemsize:
-        raise ValueError(f"logits_dtype must be {dtype} or, for half precision, torch.float32; got {logits_dtype}")
-    budget = None if budget is None else operator.index(int(budget))
-    group, first_class = sharding.locate_shard(process_group, vocab_start, head.shape[0], hidden)
-    request, rows, logits_dtype = request._replace(group=group), as_rows(hidden), logits_dtype or dtype
-    needed = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in (hidden, head, bias)]
-    strategy = None
-    if not is_plain_eager(rows, head, bias, target, weight, normalizer):
-        strategy = traced_strategy(
-            operators.problem_of(rows, head, request, dtype, logits_dtype, needed), budget, group
-        )
-    outputs = operators.run(
-        rows, head, bias, target.flatten().long().contiguous(), None if weight is None else weight.contiguous(),
-        first_class, normalizer_tensor(normalizer, hidden), *packed(request),
-        dtype, logits_dtype, needed, budget, strategy,
-    )  # fmt: skip
-    return shaped(outputs, target.shape, request)
+    The heads may differ in hidden size and, given `vocab_size`, in padding. See `linear_cross_entropy`.
+    """
+    return score_head(
+        Head(input, linear_weight, linear_bias), target, Head(teacher_input, teacher_weight, teacher_bias), beta=beta,
+        temperature=temperature, mask=mask, reduction=reduction or "", normalizer=normalizer, target_weight=target_weight,
+        logit_scale=logit_scale, softcap=softcap, teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap,
+        vocab_size=vocab_size, max_workspace_bytes=max_workspace_bytes, process_group=process_group, vocab_start=vocab_start,
+    ).loss  # fmt: skip

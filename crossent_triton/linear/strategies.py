@@ -1,172 +1,149 @@
 """The loops over tiles, forward and backward, of the three strategies in `planner.py`."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .. import sharding
-from ..backend import rows_for
+from ..core import picks
+from ..core.call import Head, accumulator_dtype
 from ..kernels.arguments import PerToken, Upstream
-from ..request import accumulator_dtype, new_records
-from .tiles import Tiles
+from ..parallel import shards
+from .precision import common_factor, fitted_to_fp16
+from .routes import Epilogue, Library, Rows
+from .tiles import Tiles, of_rows
 
-Fields = TypeVar("Fields", PerToken, Upstream)
-FP16_ROOM = 2.0**14
-
-
-class Three(NamedTuple):
-    """Something for each input that can have a gradient."""
-
-    hidden: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
+BY_TOKEN, BY_CLASS = ("hidden", "adapter_hidden"), ("weight", "bias", "adapter_weight")
+EVERY_TOKEN = slice(None)
 
 
-def of_rows(fields: Fields, rows: slice) -> Fields:
-    return type(fields)._make(each[rows] if each is not None and each.dim() else each for each in fields)
+def new_sums(head: Head, tokens: int, classes: int, needed: Head) -> Head:
+    """The first tile that reaches each part sets it."""
+    dtype = accumulator_dtype(head.hidden)
+    shapes = {name: (tokens, each.shape[-1]) for name in BY_TOKEN if (each := getattr(head, name)) is not None}
+    shapes |= {name: (classes, *each.shape[1:]) for name in BY_CLASS if (each := getattr(head, name)) is not None}
+    return Head(
+        **{name: head.hidden.new_empty(shape, dtype=dtype) for name, shape in shapes.items() if getattr(needed, name)}
+    )
 
 
-def sum_over_shards(tiles: Tiles, tensor: Tensor | None, op: str = "SUM") -> None:
-    if tiles.request.group is not None and tensor is not None:
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, op), group=sharding.group_named(tiles.request.group))
+def sliced(sums: Head, names: tuple[str, ...], index: slice) -> Head:
+    return sums._replace(**{name: each[index] for name in names if (each := getattr(sums, name)) is not None})
 
 
-def headroom(tiles: Tiles) -> Tensor:
-    """The upstream gradient at which the logits' gradient is stored.
-
-    In fp16, most of a large softmax would underflow at 1, let alone at 1 / N. So it is as high as cannot overflow.
-    """
-    one = tiles.hidden.new_ones((), dtype=accumulator_dtype(tiles.hidden))
-    if tiles.dtype != torch.float16:
-        return one
-    objective, heaviest = tiles.request.objective, one
-    if tiles.class_weights is not None:
-        heaviest = torch.linalg.vector_norm(tiles.class_weights, torch.inf).to(one.dtype) if tiles.classes else one * 0
-        sum_over_shards(tiles, heaviest, "MAX")
-    logsumexp = objective.gain * (torch.finfo(torch.float16).max if objective.squash is None else 1) + 32
-    # What the z-loss can add, and the log-sum-exp and the entropy together.
-    others = 2 * objective.z_loss * logsumexp + (32 if tiles.request.reduction is None else 1)
-    return FP16_ROOM / (objective.gain * (objective.squash or 1) * (heaviest + others))
+def present(sums: Head, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(sums, name) is not None]
 
 
-def forward_statistics(tiles: Tiles, records: Tensor, results: PerToken) -> Tensor | None:
-    """The forward pass of "keep" and "recompute". Returns the logits if they are kept."""
-    keeps = tiles.plan.strategy == "keep"
-    column_spans = [slice(0, tiles.classes)] if keeps else tiles.column_spans()
-    whole_rows = len(column_spans) == 1 and tiles.request.group is None
-    buffer = tiles.new_tile(tiles.logits_dtype, tiles.classes if keeps else None)
-    for rows in tiles.row_spans():
-        chunk = tiles.hidden_chunk(rows)
-        direct = of_rows(results, rows) if whole_rows else PerToken()
-        # The classes so far and the latest tile's, merged into the other pair so that no record is overwritten in use.
-        pair, spare = new_records(records, 2, len(chunk)), new_records(records, 2, len(chunk))
-        for columns in column_spans:
-            target = records[rows] if len(column_spans) == 1 else pair[min(columns.start, 1)]
-            tiles.sweep(tiles.logits(buffer, chunk, columns), rows, columns, records=target, results=direct)
-            if columns.start:
-                target = records[rows] if columns.stop == tiles.classes else spare[0]
-                rows_for(pair).merge(pair, target, tiles.tokens.labels[rows], tiles.request.objective, None)
-                pair, spare = spare, pair
-        del chunk, pair, spare, target
-    if not whole_rows and tiles.tokens.count:
-        sharding.complete(records, tiles.tokens.labels, tiles.request, results)
-    return buffer if keeps else None
-
-
-def forward_ahead(tiles: Tiles, records: Tensor, results: PerToken, sums: Three, scale: Tensor) -> None:
-    """Also sums the gradients, as if every token's loss had the upstream gradient `scale`."""
-    columns, upstream = slice(0, tiles.classes), Upstream(scale)
-    buffer, gradient_buffer = tiles.new_tile(tiles.logits_dtype), tiles.new_gradient_tile()
-    for rows in tiles.row_spans():
-        chunk = tiles.hidden_chunk(rows)
-        tile = tiles.logits(buffer, chunk, columns)
-        if tiles.request.group is None:
-            statistics = {"records": records[rows], "results": of_rows(results, rows)}
-        else:
-            tiles.sweep(tile, rows, columns, records=records[rows])
-            sharding.complete(records[rows], tiles.tokens.labels[rows], tiles.request, of_rows(results, rows))
-            statistics = {"known": records[rows]}
-        gradient = tiles.gradient(gradient_buffer, tile, rows, columns, upstream=upstream, **statistics)
-        tiles.backpropagate(gradient, chunk, rows, columns, *sums)
-        del chunk
-    sum_over_shards(tiles, sums.hidden)
-
-
-def common_factor(tiles: Tiles, upstream: Upstream) -> Tensor:
-    """A reduced loss's upstream gradient at each token. With no token counted it is 0, not 1 / 0."""
-    counted = (tiles.tokens.labels != tiles.tokens.ignore_index).any()
-    return torch.where(counted, upstream.reduced / upstream.denominator, 0)
-
-
-def store_hidden_gradient(tiles: Tiles, out: Tensor, total: Tensor, scale: Tensor | None) -> None:
-    """Scale and round the counted tokens' gradients, and put them back among the zeros of the ignored."""
-    order = tiles.tokens.order
-    if order is not None:
-        out.zero_()
-    for rows in tiles.row_spans():
-        chunk = out[rows] if order is None else torch.empty_like(total[rows], dtype=out.dtype)
-        tiles.arithmetic.store_scaled(
-            chunk, total[rows], scale[rows, None] if scale is not None and scale.dim() else scale
+def forward_statistics(route: Library | Epilogue, found: Rows, results: PerToken, kept: Tensor | None) -> None:
+    """The forward pass of "keep" and "recompute"."""
+    for rows in route.tiles.row_spans():
+        route.statistics(
+            route.tiles.chunk(rows), found.of(rows), of_rows(results, rows), None if kept is None else kept[rows]
         )
-        if order is not None:
-            out.index_copy_(0, order[rows], chunk)
-        del chunk
 
 
-def backward_ahead(tiles: Tiles, upstream: Upstream, sums: Three, made_at: Tensor, out: Three) -> None:
-    if upstream.reduced is not None:
-        scale = common_factor(tiles, upstream) / made_at
+def forward_ahead(route: Library | Epilogue, found: Rows, results: PerToken, sums: Head, made_at: Tensor) -> None:
+    """Also sums the gradients, as if every token's loss had the upstream gradient `made_at`."""
+    tiles = route.tiles
+    sums = sliced(sliced(sums, BY_CLASS, columns := slice(0, tiles.classes)), BY_TOKEN, slice(0, tiles.tokens.count))
+    for rows in tiles.row_spans():
+        chunk = tiles.chunk(rows)
+        gradient = route.both(chunk, found.of(rows), of_rows(results, rows), made_at)
+        tiles.backpropagate(gradient, chunk, columns, sums, None)
+        for name in present(sums, BY_TOKEN) if gradient.factor is not None else ():
+            getattr(sums, name)[rows].mul_(gradient.factor[:, None])
+        del chunk, gradient
+    for name in present(sums, BY_TOKEN):
+        shards.all_reduce(getattr(sums, name), route.group)
+
+
+def store_by_token(tiles: Tiles, out: Head, sums: Head, scale: Tensor | None) -> None:
+    """Scale and round the counted tokens' gradients, and put them back among the zeros of the ignored."""
+    for name in present(out, BY_TOKEN):
+        gradient = getattr(out, name).flatten(0, -2)
+        if tiles.tokens.order is not None:
+            gradient.zero_()
+        tiles.matrices.scale_rows(gradient, getattr(sums, name)[: tiles.tokens.count], scale, tiles.tokens.order)
+
+
+def store_by_class(tiles: Tiles, out: Tensor, total: Tensor, scale: Tensor | None) -> None:
+    tiles.matrices.scale_rows(*(each if each.dim() == 2 else each[None] for each in (out, total)), scale)
+
+
+def backward_ahead(tiles: Tiles, upstream: Upstream, sums: Head, made_at: Tensor, out: Head) -> None:
+    counted = tiles.tokens.counted
+    if upstream.dreduced is not None:
+        scale = common_factor(upstream, counted) / made_at
     else:
-        scale = (upstream.loss if upstream.loss is not None else -upstream.log_probs) / made_at
-        scale = torch.where(tiles.tokens.labels != tiles.tokens.ignore_index, scale, 0)
-    if out.hidden is not None and sums.hidden is not None:
-        store_hidden_gradient(tiles, out.hidden, sums.hidden, scale)
-    if out.weight is not None and sums.weight is not None:
-        tiles.arithmetic.store_scaled(out.weight, sums.weight, scale)
-    if out.bias is not None and sums.bias is not None:
-        tiles.arithmetic.store_scaled(out.bias[None], sums.bias[None], scale)
+        scale = (upstream.dloss if upstream.dloss is not None else -upstream.dlog_probs) / made_at
+        scale = scale if counted is None else torch.where(counted, scale, 0)
+    store_by_token(tiles, out, sums, scale)
+    for name in present(out, BY_CLASS):
+        store_by_class(tiles, getattr(out, name)[: tiles.classes], getattr(sums, name)[: tiles.classes], scale)
 
 
-def fitted_to_fp16(tiles: Tiles, upstream: Upstream) -> tuple[Upstream, Tensor | None]:
-    """An upstream gradient that is safe to store at, and the factor that undoes it after the matmuls."""
-    if tiles.dtype != torch.float16:
-        return upstream, None
-    room = headroom(tiles)
-    if upstream.reduced is not None:
-        return Upstream(room), common_factor(tiles, upstream) / room
-    counted = tiles.tokens.labels != tiles.tokens.ignore_index
-    peaks = [torch.where(counted, each, 0).abs().max() for each in upstream if each is not None]
-    largest = torch.stack(peaks).max().clamp(min=1e-30)
-    return Upstream._make(None if each is None else each / largest * room for each in upstream), largest / room
-
-
-def backward_from_logits(
-    tiles: Tiles, upstream: Upstream, records: Tensor, kept: Tensor | None, staged: bool, out: Three
+def backward_from_tiles(
+    route: Library | Epilogue,
+    found: Rows,
+    upstream: Upstream,
+    dpicked: Tensor | None,
+    kept: Tensor | None,
+    staged: bool,
+    out: Head,
+    dprobabilities: Tensor | None,
 ) -> None:
-    """The backward pass of "keep" and "recompute". It destroys `kept`, and `staged` is the planner's."""
-    upstream, scale = fitted_to_fp16(tiles, upstream)
-    buffer, gradient_buffer = tiles.new_tile(tiles.logits_dtype) if kept is None else kept, tiles.new_gradient_tile()
-    width = min(tiles.plan.class_chunk, tiles.classes)
-    for_hidden = None if out.hidden is None else records.new_zeros(tiles.tokens.count, out.hidden.shape[1])
-    staging = records.new_empty(width, out.weight.shape[1]) if out.weight is not None and staged else None
+    """The backward pass of "keep" and "recompute". If `staged`, the weights' gradients are summed in fp32 first."""
+    tiles, call, count = route.tiles, route.call, route.tiles.tokens.count
+    upstream, dpicked, scale = fitted_to_fp16(call, upstream, dpicked, tiles.tokens.counted)
+    entries: Any = None
+    if dpicked is not None:
+        picked = found.picked_logits, tiles.tokens.targets.picks, dpicked
+        entries = picks.gradient_entries(*picked, found.records, upstream, tiles.batch(EVERY_TOKEN), call)
+    summed = Head(
+        *[
+            each is not None and (staged or name not in ("weight", "adapter_weight"))
+            for name, each in out._asdict().items()
+        ]
+    )
+    sums, factors, chunk = new_sums(call.student, count, min(tiles.tile.columns, tiles.classes), summed), None, None
     for columns in tiles.column_spans():
-        width = columns.stop - columns.start
-        for_weight = staging[:width] if staging is not None else None if out.weight is None else out.weight[columns]
-        for_bias = None if out.bias is None else records.new_zeros(width)
+        own = sliced(sums, BY_CLASS, slice(0, columns.stop - columns.start))
+        into = own._replace(
+            **{name: getattr(out, name)[columns] for name in present(out, BY_CLASS) if not getattr(summed, name)}
+        )
         for rows in tiles.row_spans():
-            chunk = tiles.hidden_chunk(rows)
-            tile = tiles.logits(buffer, chunk, columns) if kept is None else kept[:, columns]
-            gradient = tiles.gradient(
-                gradient_buffer, tile, rows, columns, known=records[rows], upstream=of_rows(upstream, rows)
+            if chunk is None or chunk.rows != rows:
+                chunk = None
+                chunk = tiles.chunk(rows)
+            values = None if entries is None else entries.values[rows]
+            gradient = route.gradient(
+                chunk, columns, found.of(rows), of_rows(upstream, rows), None if kept is None else kept[rows, columns],
+                None if values is None else values.abs().amax(1), None if dprobabilities is None else dprobabilities[rows, columns],
+            )  # fmt: skip
+            if gradient.factor is not None:
+                factors = gradient.factor.new_empty(count) if factors is None else factors
+                factors[rows] = gradient.factor
+            if values is not None:
+                if gradient.factor is not None:
+                    values = torch.where(values == 0, 0, values / gradient.factor[:, None])
+                picks.overwrite(
+                    gradient.matrix,
+                    picks.Entries(entries.classes[rows], values),
+                    tiles.place.first_class + columns.start,
+                )
+            tiles.backpropagate(gradient, chunk, columns, into, None if entries is None else entries.classes[rows])
+            del gradient
+        for name in present(own, BY_CLASS):
+            store_by_class(tiles, getattr(out, name)[columns], getattr(own, name), scale)
+    del chunk
+    if route.group is not None:  # each shard has factors of its own
+        for name in present(sums, BY_TOKEN):
+            shards.all_reduce(
+                getattr(sums, name) if factors is None else getattr(sums, name).mul_(factors[:, None]), route.group
             )
-            tiles.backpropagate(gradient, chunk, rows, columns, for_hidden, for_weight, for_bias)
-            del chunk
-        if out.weight is not None and staging is not None:
-            tiles.arithmetic.store_scaled(out.weight[columns], staging[:width], scale)
-        if out.bias is not None and for_bias is not None:
-            tiles.arithmetic.store_scaled(out.bias[None, columns], for_bias[None], scale)
-    if out.hidden is not None and for_hidden is not None:
-        sum_over_shards(tiles, for_hidden)
-        store_hidden_gradient(tiles, out.hidden, for_hidden, scale)
+    elif factors is not None:
+        scale = factors  # never beside fp16's scale
+    store_by_token(tiles, out, sums, scale)
+    if dprobabilities is not None and call.request.dtype == torch.float16:
+        dprobabilities.mul_(scale)

@@ -1,109 +1,164 @@
-"""One tile of logits: its three matmuls, and its passage through the row maths."""
+"""The operands of one call, cut into tiles: the library's matmuls for a tile's logits and for its gradient."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..backend import rows_for
-from ..kernels.arguments import Batch, Gradients
-from ..request import Request
-from .matmul import Arithmetic, spans
-from .planner import SLICE_CLASSES, SMALLEST_CHUNK, Plan, padded
+from ..core.backend import backend_for
+from ..core.call import Call, Head, batch_of
+from ..kernels.arguments import Batch, PerToken, Upstream
+from . import fp8, precision
+from .planner import SLICE_CLASSES, SMALLEST_CHUNK, Plan, Tile, padded
+from .precision import spans
 from .tokens import Tokens
+
+Fields = TypeVar("Fields", PerToken, Upstream)
+
+
+class Place(NamedTuple):
+    """This rank's classes among all of them, and the route that every rank takes."""
+
+    first_class: int
+    vocabulary: int
+    widest: int
+    classes: int
+    epilogue: int
+
+
+class Chunk(NamedTuple):
+    """Both heads, with the hidden states of some rows."""
+
+    rows: slice
+    student: Head
+    teacher: Head
+
+
+class Gradient(NamedTuple):
+    """Of a tile of logits: `matrix`, with each row times its `factor` if there is one."""
+
+    matrix: Tensor
+    factor: Tensor | None = None
+
+
+def of_rows(fields: Fields, rows: slice) -> Fields:
+    return type(fields)._make(each[rows] if each is not None and each.dim() else each for each in fields)
+
+
+def terms(head: Head) -> list[tuple[Tensor, Tensor]]:
+    """The pairs of hidden states and weights whose products add up to the logits."""
+    return [(head.hidden, head.weight), (head.adapter_hidden, head.adapter_weight)][
+        : 1 + (head.adapter_weight is not None)
+    ]
 
 
 class Tiles:
-    """The operands of one call and the plan that cuts them up. `rows` and `columns` are always a tile's."""
+    """`rows` and `columns` are always a tile's, among the counted tokens and this shard's `classes`."""
 
-    def __init__(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        class_weights: Tensor | None,
-        first_class: Tensor | None,
-        tokens: Tokens,
-        request: Request,
-        plan: Plan,
-        dtype: torch.dtype,
-        logits_dtype: torch.dtype,
-    ) -> None:
-        self.hidden, self.bias, self.class_weights, self.first_class = hidden, bias, class_weights, first_class
-        self.tokens, self.request, self.plan, self.dtype, self.logits_dtype = tokens, request, plan, dtype, logits_dtype
-        self.weight = weight.to(dtype) if plan.casts_once else weight
-        self.classes = weight.shape[0]
-        self.arithmetic = Arithmetic(max(min(plan.token_chunk, plan.class_chunk), SMALLEST_CHUNK))
+    def __init__(self, call: Call, tokens: Tokens, place: Place, plan: Plan, tile: Tile) -> None:
+        self.call, self.tokens, self.plan, self.tile = call, tokens, plan, tile
+        self.place, self.classes = place, place.classes
+        self.dtype: Any = call.request.dtype
+        self.features, self.side = call.features, max(min(tile), SMALLEST_CHUNK)
+        self.student, self.teacher = (
+            self.cut(call.student, self.dtype),
+            self.cut(call.teacher, call.request.teacher_dtype),
+        )
+        self.matrices = backend_for(call.student.hidden, "matrix")
+
+    def cut(self, head: Head, dtype: Any) -> Head:
+        if head.weight is None:
+            return head
+        weight, bias, adapter = (
+            None if x is None else x[: self.classes] for x in (head.weight, head.bias, head.adapter_weight)
+        )
+        weight = weight.to(dtype) if self.plan.casts_once else weight  # type: ignore[union-attr]
+        return head._replace(weight=weight, bias=None if bias is None else bias.contiguous(), adapter_weight=adapter)
 
     def row_spans(self) -> Iterator[slice]:
-        return spans(self.tokens.count, self.plan.token_chunk)
+        return spans(self.tokens.count, self.tile.rows)
 
     def column_spans(self) -> list[slice]:
         """An empty shard has one all the same, because it takes part in every collective."""
-        return list(spans(self.classes, self.plan.class_chunk)) or [slice(0, 0)]
+        return list(spans(self.classes, self.tile.columns)) or [slice(0, 0)]
 
-    def new_tile(self, dtype: torch.dtype, classes: int | None = None) -> Tensor:
-        """Its rows are padded, so that each starts aligned for cuBLAS and for the kernel."""
-        columns = min(self.plan.class_chunk, self.classes) if classes is None else classes
-        return self.hidden.new_empty((min(self.plan.token_chunk, self.tokens.count), padded(columns)), dtype=dtype)
+    def new_tile(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+        """Its rows are padded, so that each starts aligned for cuBLAS and for the kernels."""
+        return self.student.hidden.new_empty((rows, padded(columns)), dtype=dtype)[:, :columns]
 
-    def new_gradient_tile(self) -> Tensor | None:
-        """None where the gradient replaces the logits."""
-        return None if self.logits_dtype == self.dtype else self.new_tile(self.dtype)
+    def chunk(self, rows: slice) -> Chunk:
+        def of(head: Head, dtype: Any) -> Head:
+            hidden, adapter = (self.tokens.chunk(each, rows, dtype) for each in (head.hidden, head.adapter_hidden))
+            return head._replace(hidden=hidden, adapter_hidden=adapter)
 
-    def hidden_chunk(self, rows: slice) -> Tensor:
-        return self.tokens.hidden_chunk(self.hidden, rows, self.dtype)
+        return Chunk(rows, of(self.student, self.dtype), of(self.teacher, self.call.request.teacher_dtype))
 
-    def slices(self, columns: slice, casting: bool) -> Iterator[tuple[slice, slice]]:
+    def batch(self, rows: slice, columns: slice | None = None, logits: Any = None, teacher: Any = None) -> Batch:
+        """Of these `columns`, or else of the whole shard."""
+        columns, targets = columns or slice(0, self.classes), self.tokens.targets
+        per_token = {name: getattr(targets, name) for name in ("labels", "token_weights", "temperatures")}
+        targets = targets._replace(**{name: each[rows] for name, each in per_token.items() if each is not None})
+        if targets.probabilities is not None:
+            targets = targets._replace(probabilities=targets.probabilities[rows, columns])
+        if targets.class_weights is not None:
+            targets = targets._replace(class_weights=targets.class_weights[columns])
+        return batch_of(targets, logits, teacher, self.place.first_class + columns.start, self.place.vocabulary)
+
+    def slices(self, columns: slice, casting: bool, odd_apart: bool = True) -> Iterator[tuple[slice, slice]]:
         """Parts of a tile's classes, as (in the head, in the tile).
 
         An odd last few go separately: one unaligned size would put the whole matmul on a slow cuBLAS kernel.
         """
-        aligned = columns.stop - (columns.stop - columns.start) % 8
-        step = SLICE_CLASSES if casting and self.weight.dtype != self.dtype else self.classes + 1
+        aligned = columns.stop - (columns.stop - columns.start) % 8 * odd_apart
+        step = min(SLICE_CLASSES, self.tile.columns) if casting else self.classes + 1
         for part in (*spans(aligned, step, columns.start), *spans(columns.stop, 8, aligned)):
             yield part, slice(part.start - columns.start, part.stop - columns.start)
 
-    def logits(self, buffer: Tensor, chunk: Tensor, columns: slice) -> Tensor:
-        tile = buffer[: len(chunk), : columns.stop - columns.start]
-        for part, within in self.slices(columns, casting=True):
-            bias = None if self.bias is None else self.bias[part].to(tile.dtype)
-            self.arithmetic.matmul(tile[:, within], chunk, self.weight[part].to(self.dtype).t(), bias)
-        return tile
+    def logits(self, head: Head, columns: slice, out: Tensor | None = None) -> Tensor:
+        """Of a chunk's student or teacher."""
+        if out is None:
+            out = self.new_tile(self.call.request.logits_dtype, len(head.hidden), columns.stop - columns.start)  # type: ignore[arg-type]
+        for index, (hidden, weight) in enumerate(terms(head)):
+            for part, within in self.slices(columns, weight.dtype != hidden.dtype):
+                tile = out[:, within]
+                plus = tile if index else None if head.bias is None else head.bias[part].to(out.dtype)
+                precision.matmul(tile, hidden, weight[part].to(hidden.dtype).t(), plus, self.side)
+        return out
 
-    def sweep(self, tile: Tensor, rows: slice, columns: slice, **outputs: Any) -> None:
-        first_class = self.first_class
-        if tile.shape[1] < self.classes:
-            start = tile.new_full((), columns.start, dtype=torch.int64)
-            first_class = start if first_class is None else start + first_class
-        weights = None if self.class_weights is None else self.class_weights[columns]
-        batch = Batch(tile, self.tokens.labels[rows], None, weights, first_class)
-        rows_for(tile).sweep(batch, self.request.objective, extras=self.request.extras, **outputs)
+    def backpropagate(self, gradient: Gradient, chunk: Chunk, columns: slice, sums: Head, exact: Tensor | None) -> None:
+        """Add a tile's share to the gradients, or set those that it is the first for.
 
-    def gradient(self, buffer: Tensor | None, tile: Tensor, rows: slice, columns: slice, **arguments: Any) -> Tensor:
-        gradient = tile if buffer is None else buffer[: tile.shape[0], : tile.shape[1]]
-        self.sweep(tile, rows, columns, gradients=Gradients(gradient), **arguments)
-        return gradient
+        Those of the hidden states span all tokens, and are left short of the factor. The rest span the tile's classes.
+        `exact` are classes whose entries fp8 must not round.
+        """
+        (matrix, factor), rows = gradient, chunk.rows
+        wanted = [(sums.hidden, sums.weight), (sums.adapter_hidden, sums.adapter_weight)]
+        for index, ((hidden, weight), (dhidden, dweight)) in enumerate(zip(terms(chunk.student), wanted, strict=False)):
+            dhidden = None if dhidden is None else dhidden[rows]
+            if matrix.shape[1] == 0:
+                dhidden = None if dhidden is None else dhidden.zero_()
+            elif index == 0 and self.call.request.backward_dtype is not None:
+                first_class, adds = self.place.first_class + columns.start, (columns.start > 0, rows.start > 0)
+                fp8.backpropagate(
+                    matrix, factor, exact, first_class, hidden, weight[columns], dhidden, dweight, adds, self.side
+                )
+            else:
+                for part, within in self.slices(columns, weight.dtype != self.dtype) if dhidden is not None else ():
+                    plus = dhidden if part.start else None
+                    precision.matmul(dhidden, matrix[:, within], weight[part].to(self.dtype), plus, self.side)
+                if dweight is not None:
+                    self.add_transposed(dweight, gradient, hidden, columns, rows.start > 0)
+        if sums.bias is not None:
+            # As a matmul, whose one useful column of eight keeps it aligned.
+            totals = sums.bias.new_empty((matrix.shape[1], 8))
+            self.add_transposed(totals, gradient, matrix.new_ones((len(matrix), 8)), columns, False)
+            sums.bias.add_(totals[:, 0]) if rows.start else sums.bias.copy_(totals[:, 0])
 
-    def backpropagate(
-        self,
-        gradient: Tensor,
-        chunk: Tensor,
-        rows: slice,
-        columns: slice,
-        for_hidden: Tensor | None,
-        for_weight: Tensor | None,
-        for_bias: Tensor | None,
-    ) -> None:
-        """Add a tile's share to the gradients. The last two span its classes, and the first chunk sets `for_weight`."""
-        if for_hidden is not None:
-            total = for_hidden[rows]
-            for part, within in self.slices(columns, casting=True):
-                self.arithmetic.matmul(total, gradient[:, within], self.weight[part].to(self.dtype), total)
-        if for_weight is not None:
-            for _, within in self.slices(columns, casting=False):
-                total = for_weight[within]
-                self.arithmetic.matmul(total, gradient[:, within].t(), chunk, total if rows.start else None)
-        if for_bias is not None:
-            self.arithmetic.add_column_sums(for_bias, gradient)
+    def add_transposed(self, out: Tensor, gradient: Gradient, hidden: Tensor, columns: slice, adds: bool) -> None:
+        if gradient.factor is not None:
+            self.matrices.scale_rows(scaled := torch.empty_like(hidden), hidden, gradient.factor)
+            hidden = scaled
+        for _, within in self.slices(columns, casting=False):
+            total = out[within]
+            precision.matmul(total, gradient.matrix[:, within].t(), hidden, total if adds else None, self.side)

@@ -1,0 +1,1 @@
+"""What every function shares: options, checks, custom operators and the plain PyTorch back end."""

@@ -1,0 +1,64 @@
+"""Bad tensors, refused by name before any work starts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call import Targets
+from .torch_internals import assert_on_device
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+LABEL_DTYPES = (torch.int64, torch.int32, torch.uint8)
+
+
+def check_tensor(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be one of {', '.join(str(dtype) for dtype in dtypes)}, got {tensor.dtype}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor: pass to_dense() of a sparse one, or values() of a nested one")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on the input's device, {device}, but is on {tensor.device}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, {meaning}, got {list(tensor.shape)}")
+
+
+def check_constant(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} gets no gradient: detach it")
+
+
+def require(condition: Tensor, error: type[Exception], message: str) -> None:
+    """An error on the CPU. Elsewhere it is a device-side assert, so that the host need not wait."""
+    if not condition.is_cpu:
+        assert_on_device(condition.all(), f"crossent_triton: {message}")
+    elif not condition.numpy().all():
+        raise error(message)
+
+
+def check_label_range(labels: Tensor, classes: Any, ignore_index: int) -> None:
+    """Only on the CPU. On a GPU the kernel asserts it."""
+    if labels.is_cpu:
+        values = labels.numpy().astype("int64", copy=False)
+        wrong = values[((values < 0) | (values >= int(classes))) & (values != ignore_index)]
+        if wrong.size:
+            raise IndexError(f"target {wrong[0]} is out of bounds for {classes} classes, and is not ignore_index")
+
+
+def check_values(targets: Targets, classes: Any, ignore_index: int) -> None:
+    """`classes` is the size of the whole vocabulary."""
+    if targets.labels is not None:
+        check_label_range(targets.labels, classes, ignore_index)
+    if targets.picks is not None:
+        message = "a class in target or support is out of bounds: pad target with ignore_index, and support with -1"
+        require((targets.picks >= -1) & (targets.picks < classes), IndexError, message)
+    if targets.temperatures is not None:
+        usable = (targets.temperatures >= 1e-30) & (targets.temperatures <= 1e30)
+        require(usable | (targets.labels == ignore_index), ValueError, "temperature must be positive and finite")

@@ -1,0 +1,83 @@
+"""Picks: a few classes of each token whose logits are wanted, for several targets or a support.
+
+The row maths does not know of them. Their entries of the gradient are worked out here, from their logits in fp32, and
+written over what it has stored: adding to that would round twice, and lose a confident token's small gradient.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.arguments import Batch, Upstream
+from .call import Call, accumulator_dtype
+from .plain.objective import coefficients, flattened, softmax_gradient, steepest_slope, totals
+from .plain.statistics import Tokens, load_records, squashed
+
+EVERY_ROW = slice(None)
+
+
+class Entries(NamedTuple):
+    """Some entries of each row of a matrix."""
+
+    classes: Tensor  # [tokens, P]; -1 for none, and otherwise distinct
+    values: Tensor
+
+
+def columns_of(classes: Tensor, first_class: Any, width: int) -> tuple[Tensor, Tensor]:
+    """Where classes are in a tile, and whether they are."""
+    columns = classes if first_class is None else classes - first_class
+    inside = (classes >= 0) & (columns >= 0) & (columns < width)
+    return torch.where(inside, columns, 0), inside
+
+
+def gathered(logits: Tensor, classes: Tensor, first_class: Any) -> Tensor:
+    """Zero for a class that is not among these logits."""
+    dtype = accumulator_dtype(logits)
+    if logits.shape[-1] == 0:
+        return torch.zeros_like(classes, dtype=dtype)
+    columns, inside = columns_of(classes, first_class, logits.shape[-1])
+    values = logits.gather(-1, columns.view(*logits.shape[:-1], classes.shape[1])).view(classes.shape)
+    return torch.where(inside, values.to(dtype), 0)
+
+
+def scaled(logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call) -> tuple[Tensor, Tensor]:
+    """The `picked` and `log_sumexp` of `Scores`."""
+    s, tokens = load_records(records, call.features), Tokens(batch, EVERY_ROW, 0, call.objective)
+    picked = torch.where(classes >= 0, (squashed(logits, call.objective.squash) - s.peak) * tokens.gain, 0)
+    return picked, torch.where(tokens.counted, totals(s, tokens.gain, call.features).log_total, 0)[:, 0].contiguous()
+
+
+def summed_by_class(classes: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts each row, and sums the values of equal classes into the last, in a fixed order. Also returns the order."""
+    classes, order = classes.sort(dim=1, stable=True)
+    values, step = values.gather(1, order), 1
+    while step < classes.shape[1]:
+        values[:, step:] += torch.where(classes[:, step:] == classes[:, :-step], values[:, :-step], 0)
+        step *= 2
+    classes[:, :-1].masked_fill_(classes[:, :-1] == classes[:, 1:], -1)
+    return classes, values, order
+
+
+def gradient_entries(
+    logits: Tensor, classes: Tensor, dpicked: Tensor, records: Tensor, upstream: Upstream, batch: Batch, call: Call
+) -> Entries:
+    objective, features = call.objective, call.features
+    s, tokens = load_records(records, features), Tokens(batch, EVERY_ROW, 0, objective)
+    classes, dpicked, order = summed_by_class(classes, dpicked)
+    u = squashed(logits.gather(1, order), objective.squash)
+    k = coefficients(s, upstream, EVERY_ROW, tokens, objective, features)
+    values = softmax_gradient(u - s.peak, k, tokens.gain) + dpicked * steepest_slope(tokens.gain, objective.squash)
+    return Entries(classes, torch.where(classes >= 0, flattened(values, u, objective.squash), 0))
+
+
+def overwrite(matrix: Tensor, entries: Entries, first_class: Any) -> None:
+    if matrix.numel() == 0:
+        return
+    columns, inside = columns_of(entries.classes, first_class, matrix.shape[-1])
+    shape = *matrix.shape[:-1], -1
+    # An entry that is not in this tile writes column 0, with the value that is to be there anyway.
+    at_zero = inside & (columns == 0)
+    first = torch.where(at_zero, entries.values, 0).sum(1, keepdim=True).to(matrix.dtype)
+    first = torch.where(at_zero.any(1, keepdim=True), first, matrix[..., 0].reshape(-1, 1))
+    matrix.scatter_(-1, columns.view(shape), torch.where(inside, entries.values.to(matrix.dtype), first).view(shape))

@@ -1,0 +1,173 @@
+"""`kernels/maths/statistics.py` in PyTorch: a few whole rows at a time, where the kernels have blocks and lanes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.arguments import Batch, Objective, Statistics
+from ...kernels.features import SUMS, Features, pair_starts
+from .divergence import kl_term, mixture_terms, regrouped, sides
+
+ARGMAX = Statistics._fields.index("argmax")
+
+
+def as_floats(records: Tensor) -> Tensor:
+    return records.view(torch.float64 if records.dtype == torch.int64 else torch.float32)
+
+
+def stored_fields(features: Features) -> list[int]:
+    return [field for first in pair_starts(features.recorded) for field in (first, first + 1)]
+
+
+def load_records(records: Tensor, features: Features) -> Statistics:
+    """Each field is a column."""
+    floats = as_floats(records)
+    fields = [floats.new_zeros(())] * len(Statistics._fields)
+    for word, field in enumerate(stored_fields(features)):
+        fields[field] = (records if field == ARGMAX else floats)[..., word : word + 1]
+    return Statistics(*fields)
+
+
+def store_records(records: Tensor, s: Statistics, features: Features) -> None:
+    floats = as_floats(records)
+    for word, field in enumerate(stored_fields(features)):
+        (records if field == ARGMAX else floats)[:, word : word + 1] = s[field]
+
+
+def lowest(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).min
+
+
+def squashed(logits: Tensor, squash: Any) -> Tensor:
+    return logits if squash is None else (logits * squash).tanh_()
+
+
+def exponential(centred: Tensor, gain: Any) -> Tensor:
+    return centred.exp() if isinstance(gain, float) and gain == 1 else (centred * gain).exp_()
+
+
+class Tokens:
+    """What some rows have once, each as a column or a number."""
+
+    def __init__(self, batch: Batch, rows: slice, classes: int, objective: Objective) -> None:
+        self.counted: Any = None
+        if batch.labels is not None:
+            labels = batch.labels[rows, None].long()
+            self.counted = labels != objective.ignore_index
+            labels = labels if batch.first_class is None else labels - batch.first_class
+            self.owned = self.counted & (labels >= 0) & (labels < classes)
+            self.label = torch.where(self.owned, labels, 0)
+        self.gain = objective.gain
+        if batch.temperatures is not None:
+            self.gain = self.gain / torch.where(self.counted, batch.temperatures[rows, None], 1)
+        self.weight = 1.0 if batch.token_weights is None else batch.token_weights[rows, None]
+        self.vocabulary = classes if batch.vocabulary is None else batch.vocabulary
+
+
+class Slab:
+    """Some rows in the accumulator's dtype."""
+
+    def __init__(self, batch: Batch, index: Any, objective: Objective, dtype: torch.dtype) -> None:
+        def taken(tensor: Tensor | None) -> Any:
+            return None if tensor is None else tensor[index].to(dtype).flatten(0, -2)
+
+        self.logits, self.probabilities = taken(batch.logits), taken(batch.probabilities)
+        self.u = squashed(self.logits, objective.squash)
+        self.teacher = None if batch.teacher is None else squashed(taken(batch.teacher), objective.teacher_squash)
+        self.weights = None if batch.class_weights is None else batch.class_weights.to(dtype)
+        self.first_class = batch.first_class
+
+    def weighted(self, values: Tensor) -> Tensor:
+        return values if self.weights is None else values * self.weights
+
+
+def row_sum(values: Tensor) -> Tensor:
+    return values.sum(1, keepdim=True)
+
+
+def softmax_sums(s: Statistics, slab: Slab, centred: Tensor, tokens: Tokens, features: Features) -> Statistics:
+    e = exponential(centred, tokens.gain)
+    if features.labels:
+        e.scatter_(1, tokens.label, e.gather(1, tokens.label).masked_fill_(tokens.owned, 0))
+        own = torch.where(tokens.owned, centred.gather(1, tokens.label), 0)
+        mass = tokens.owned.to(e.dtype)
+        weight = mass if slab.weights is None else torch.where(tokens.owned, slab.weights[tokens.label], 0)
+        s = s._replace(target_sum=own, target_mass=mass, weighted_sum=weight * own, weighted_mass=weight)
+    s = s._replace(sumexp=row_sum(e))
+    if features.sumsq:
+        s = s._replace(sumsq=row_sum(e * e))
+    if features.entropy:
+        s = s._replace(moment=row_sum(e.mul_(centred.clamp(min=lowest(e)))))
+    if features.smoothing or features.mean_logit:
+        mass = centred.shape[1] if slab.weights is None else slab.weights.sum()
+        s = s._replace(class_sum=row_sum(slab.weighted(centred)), class_mass=s.class_mass + mass)
+    if features.soft:
+        q = slab.probabilities
+        terms = centred.masked_fill_(q == 0, 0).mul_(q)
+        s = s._replace(target_sum=row_sum(terms), target_mass=row_sum(q))
+        if slab.weights is None:
+            return s._replace(weighted_sum=s.target_sum, weighted_mass=s.target_mass)
+        s = s._replace(weighted_sum=row_sum(slab.weighted(terms)), weighted_mass=row_sum(slab.weighted(q)))
+    return s
+
+
+def divergence_sums(s: Statistics, slab: Slab, centred: Tensor, objective: Objective, features: Features) -> Statistics:
+    teacher_peak = slab.teacher.amax(1, keepdim=True).clamp_(min=lowest(centred))
+    student, teacher = centred * objective.student_gain, (slab.teacher - teacher_peak).mul_(objective.teacher_gain)
+    s = s._replace(
+        teacher_peak=teacher_peak, teacher_sumexp=row_sum(teacher.exp()), student_sumexp=row_sum(student.exp())
+    )
+    if not features.kl:
+        return s
+    (log_p, log_q), (p, q) = sides(student, teacher, features), sides(s.student_sumexp, s.teacher_sumexp, features)
+    log_q -= torch.where(q > 0, (q / p).log(), 0)
+    return s._replace(kl=row_sum(kl_term(log_p.exp(), log_q.exp(), log_q - log_p)))
+
+
+def gather(
+    slab: Slab, tokens: Tokens, known: Statistics | None, objective: Objective, features: Features
+) -> Statistics:
+    if known is not None:
+        from_student, from_teacher = mixture_terms(slab.u, slab.teacher, known, objective)
+        return known._replace(student_to_mixture=row_sum(from_student), teacher_to_mixture=row_sum(from_teacher))
+    zero = slab.u.new_zeros(len(slab.u), 1)
+    s = Statistics(*[zero] * len(Statistics._fields))._replace(argmax=zero.long() + 2**30, maxval=zero - math.inf)
+    if slab.u.shape[1] == 0:
+        return s._replace(peak=zero + lowest(zero), teacher_peak=zero + lowest(zero))
+    s = s._replace(peak=slab.u.amax(1, keepdim=True).clamp_(min=lowest(zero)))
+    centred = slab.u - s.peak
+    if features.argmax:
+        maxval, argmax = slab.logits.max(1, keepdim=True)
+        argmax = argmax if slab.first_class is None else argmax + slab.first_class
+        s = s._replace(maxval=torch.where(maxval.isnan(), math.inf, maxval), argmax=argmax)
+    if slab.teacher is not None:
+        s = divergence_sums(s, slab, centred, objective, features)
+    return softmax_sums(s, slab, centred, tokens, features) if features.labels or features.soft else s
+
+
+def merged(parts: Statistics, gain: Any, objective: Objective, features: Features) -> Statistics:
+    """Of fields shaped [parts, tokens, 1]."""
+    peak = parts.peak.amax(0)
+    drop = (parts.peak - peak).clamp_(min=lowest(peak))
+    shrink = exponential(drop, gain)
+    moved = parts._replace(
+        sumexp=parts.sumexp * shrink, moment=parts.moment * shrink + parts.sumexp * shrink * drop,
+        sumsq=parts.sumsq * shrink * shrink, target_sum=parts.target_sum + parts.target_mass * drop,
+        weighted_sum=parts.weighted_sum + parts.weighted_mass * drop, class_sum=parts.class_sum + parts.class_mass * drop,
+    )  # fmt: skip
+    if features.kl or features.mixture:
+        teacher_peak = parts.teacher_peak.amax(0)
+        drops = drop * objective.student_gain, (parts.teacher_peak - teacher_peak) * objective.teacher_gain
+        moved = moved._replace(
+            teacher_peak=teacher_peak, student_sumexp=parts.student_sumexp * drops[0].exp(),
+            teacher_sumexp=parts.teacher_sumexp * drops[1].exp(),
+        )  # fmt: skip
+    whole = Statistics(*[each.sum(0) if SUMS >> i & 1 else each for i, each in enumerate(moved)])._replace(peak=peak)
+    if features.kl:
+        whole = whole._replace(kl=regrouped(parts, *drops, whole, features).sum(0))
+    if features.argmax:
+        maxval = parts.maxval.amax(0)
+        whole = whole._replace(maxval=maxval, argmax=torch.where(parts.maxval == maxval, parts.argmax, 2**30).amin(0))
+    return whole

@@ -1,0 +1,84 @@
+"""Every use of PyTorch's private names, each with its reason. `tests/core/test_torch_internals.py` watches them."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# A tensor with one of these keys is not simply the numbers that its memory holds.
+NOT_PLAIN = ("Python", "Negative", "ZeroTensor", "Batched", "FuncTorchBatched", "Functionalize")
+plain_key_sets: dict[int, bool] = {}
+
+
+def is_transformed() -> bool:
+    """Inside `torch.func` or forward-mode differentiation. There is no public way to ask."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether nothing records the operators that are called, and a kernel can be pointed at each tensor."""
+    return are_plain(tensors) and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def are_plain(tensors: Iterable[Tensor | None]) -> bool:
+    """Only the dispatch keys tell of all lazy flags, batching and wrapper subclasses at once."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if tensor is not None:
+            keys = torch._C._dispatch_keys(tensor)
+            if (plain := plain_key_sets.get(keys.raw_repr())) is None:
+                unusual = tensor.is_meta or any(keys.has(torch._C._parse_dispatch_key(name)) for name in NOT_PLAIN)
+                plain = plain_key_sets[keys.raw_repr()] = not unusual
+            if not plain:
+                return False
+    return True
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Checkpointing, for one. Hooks cannot free what is kept on `ctx`, and they switch off version checks."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def version_of(tensor: Tensor) -> int:
+    """To make those checks ourselves."""
+    return tensor._version
+
+
+def constant_when_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler, which is slow and imports Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The only assert for which the host does not wait."""
+    torch._assert_async(condition, message)
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """PyTorch's own reading of its deprecated arguments, with its own warning."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+def group_named(name: str) -> Any:
+    """A custom operator can take a process group only by its name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def scaled_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of fp8 operands, summed in fp32. The public form of this call is not the same in every supported release."""
+    one = a.new_ones((), dtype=torch.float32)
+    return torch._scaled_mm(a, b, one, one, out_dtype=dtype, use_fast_accum=False)
+
+
+def tell_flop_counters(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Registering a formula would import Triton, and a `FlopCounterMode` copies the registry when it is made."""
+    if "torch.utils.flop_counter" in sys.modules:
+        for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
+            if isinstance(counter := getattr(mode, "counter", None), torch.utils.flop_counter.FlopCounterMode):
+                counter.flop_registry.update(formulas)

@@ -1,0 +1,138 @@
+"""The losses that are handed to PyTorch's own operators, and the little it takes to keep our contract there.
+
+They serve where there are no kernels, and for what only a composition of differentiable operators can do:
+second derivatives, forward mode, `torch.func`, and a gradient for the class weights.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.call import Call, Scores, accumulator_dtype
+from ..core.checks import check_values
+from ..core.plain import divisor_of
+from ..core.torch_internals import is_plain_eager, is_transformed
+
+
+def is_readable(*tensors: Tensor | None) -> bool:
+    """Elsewhere than on the CPU, a look at the values would stall."""
+    return tensors[0].is_cpu and not is_transformed() and is_plain_eager(tensors)  # type: ignore[union-attr]
+
+
+def surely_finite(tensor: Tensor) -> bool:
+    """One quick read can spare the passes that guard against NaN and -inf."""
+    return is_readable(tensor) and math.isfinite(tensor.detach().sum())
+
+
+def without_impossible_classes(logits: Tensor, probabilities: Tensor) -> Tensor:
+    """Make `0 * -inf` zero. Half the lowest number survives the subtraction of a log-sum-exp."""
+    if surely_finite(logits):
+        return logits
+    return logits.masked_fill((logits == -math.inf) & (probabilities == 0), torch.finfo(logits.dtype).min / 2)
+
+
+def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Tensor:
+    objective, z = call.objective, call.student.rows
+    z = z.to(accumulator_dtype(z))
+    if counted is not None and not finite:
+        z = z.masked_fill(~counted.view(*z.shape[:-1], 1), 0)
+    if objective.squash is not None:
+        z = torch.tanh(z * objective.squash)
+    if call.targets.temperatures is not None:
+        temperatures = call.targets.temperatures if counted is None else call.targets.temperatures.where(counted, 1)
+        return z * (objective.gain / temperatures.view(*z.shape[:-1], 1))
+    return z if isinstance(objective.gain, float) and objective.gain == 1 else z * objective.gain
+
+
+def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
+    targets, objective, reduction = call.targets, call.objective, str(call.request.reduction)
+    weight = None if targets.class_weights is None else targets.class_weights.to(z.dtype)
+    if targets.probabilities is None:
+        target = targets.labels.long().view(z.shape[:-1])
+    else:
+        z = without_impossible_classes(z, targets.probabilities) if objective.smoothing is None else z
+        target = targets.probabilities.to(z.dtype).movedim(-1, 1)
+    z, smoothing = z if z.dim() == 2 else z.movedim(-1, 1), 0.0 if objective.smoothing is None else objective.smoothing
+    normalizer = call.normalizer if reduction == "mean" else None
+    plain = objective.z_loss is None and normalizer is None and targets.token_weights is None
+    losses = F.cross_entropy(
+        z, target, weight, None, objective.ignore_index, None, reduction if plain else "none", smoothing
+    )
+    if plain:
+        return losses.flatten() if reduction == "none" else losses
+    losses = (losses if objective.z_loss is None else losses + objective.z_loss * z.logsumexp(1).square()).flatten()
+    losses = losses if targets.token_weights is None else losses * targets.token_weights
+    losses = losses if counted is None else torch.where(counted, losses, 0)
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    if normalizer is not None:
+        divisor = divisor_of(normalizer, losses)
+        return torch.where(divisor == math.inf, 0, losses.sum() / divisor)
+    if targets.labels is None:
+        return losses.mean()
+    counted = targets.labels != objective.ignore_index
+    return losses.sum() / (counted if weight is None else weight[targets.labels.long() * counted] * counted).sum()
+
+
+def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -> Scores:
+    targets, request, shape = call.targets, call.request, (*z.shape[:-1], 1)
+    log_p = z.log_softmax(-1)
+
+    def kept(values: Tensor, ignored: int = 0) -> Tensor:
+        return values.flatten() if counted is None else torch.where(counted, values.flatten(), ignored)
+
+    if targets.labels is None:
+        log_probs = (log_p.where(targets.probabilities != 0, 0) * targets.probabilities).sum(-1)
+    else:
+        labels = (targets.labels if counted is None else targets.labels * counted).long().view(shape)
+        log_probs = log_p.gather(-1, labels)
+    # Any class's logit less its log-probability is the log-sum-exp, for no further pass, if both are moderate.
+    near = finite and targets.labels is not None and log_probs.numel() > 0 and float(log_probs.detach().min()) > -30
+    lse = z.gather(-1, labels) - log_probs if near else z.logsumexp(-1)
+    scores = Scores(None, kept(log_probs), kept(lse))
+    if request.entropy:
+        floored = log_p if finite else log_p.clamp(min=-1e4)  # where its exponential is zero anyway
+        scores = scores._replace(entropy=kept(-(log_p.exp() * floored).sum(-1)))
+    if request.argmax:
+        scores = scores._replace(argmax=kept(call.student.rows.argmax(-1), -1))
+    if targets.picks is not None:
+        picked = log_p.gather(-1, targets.picks.clamp(min=0).view(*shape[:-1], targets.picks.shape[1]))
+        # Zero, but with the gradient of the log-sum-exp, as `picked` has those of the logits.
+        log_sumexp = scores.logsumexp - scores.logsumexp.detach()
+        scores = scores._replace(picked=picked.view(targets.picks.shape) + log_sumexp[:, None], log_sumexp=log_sumexp)
+    return scores
+
+
+def score(call: Call) -> Scores:
+    targets, request, rows = call.targets, call.request, call.student.rows
+    if request.process_group is not None or request.divergence is not None:
+        name = "a vocabulary-parallel loss" if request.divergence is None else "a divergence"
+        raise NotImplementedError(
+            f"{name} has no second derivative, and does not support torch.func or forward-mode AD"
+        )
+    readable, counted = is_readable(rows, *targets), None
+    if readable:
+        check_values(targets, rows.shape[-1], call.objective.ignore_index)
+    if targets.labels is not None and not (readable and call.objective.ignore_index not in targets.labels.numpy()):
+        counted = targets.labels.long() != call.objective.ignore_index
+    finite = (counted is not None or request.stats) and surely_finite(rows)
+    z = scaled_logits(call, counted, finite)
+    if request.reduction is None:
+        return statistics_of(z, counted, finite, call)
+    stats: Any = statistics_of(z.detach(), counted, finite, call) if request.stats else Scores()
+    return stats._replace(loss=loss_of(z, counted, call))
+
+
+def binary(call: Call) -> Scores:
+    logits, targets = call.student.rows, call.targets
+    dtype = torch.promote_types(accumulator_dtype(logits), targets.probabilities.dtype)
+    logits = without_impossible_classes(logits.to(dtype), targets.probabilities)
+    target, weight, pos_weight = (
+        None if each is None else each.to(dtype)
+        for each in (targets.probabilities, targets.token_weights, targets.class_weights)
+    )
+    reduction = str(call.request.reduction)
+    return Scores(F.binary_cross_entropy_with_logits(logits, target, weight, None, None, reduction, pos_weight))  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Vocabulary shards, DTensor, and heads that a library gathers for each call."""

@@ -1,0 +1,1 @@
+"""The two-class form of the loss."""

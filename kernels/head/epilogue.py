@@ -1,0 +1,75 @@
+"""What becomes of a tile of logits while it is still in the matmul's accumulator.
+
+Its exponentials are measured from a `peak` that is known beforehand: at first the label's logit. bf16 has the range
+of fp32, so they can be stored as they are, and the gradient is then those times one factor for each row.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..arguments import Array
+from ..maths.numerics import INF, INTERPRETED, load_or, rounded, widened
+from ..maths.objective import Token
+from ..maths.statistics import Block, empty_statistics, highest_in, replaced, softmax_terms, summed
+from ..maths.transform import exponential_from, flattened, squashed_in_pairs
+
+
+class Rows(NamedTuple):
+    """Each a contiguous [tokens] in fp32."""
+
+    peaks: Array
+    factors: Array = None  # if given, what is stored is the gradient itself
+    at_label: Array = None
+
+
+@triton.jit
+def accumulated(z, hidden, weight):
+    if INTERPRETED:  # which would multiply the bits of bf16 as integers
+        z += tl.dot(widened(hidden), widened(weight).T, input_precision="ieee")
+    else:
+        z = tl.dot(hidden, weight.T, z)
+    return z
+
+
+@triton.jit
+def logits_of(z, bias, first, width, objective):
+    """From the accumulator of the columns from `first` on: the logits, squashed too, and -inf from `width` on."""
+    inside = tl.arange(0, z.shape[1])[None, :] < width - first
+    if bias is not None:
+        z += widened(tl.load(bias + first + tl.arange(0, z.shape[1])[None, :], inside, 0.0))
+    u = squashed_in_pairs(z, objective.squash, objective.gain)
+    if first + z.shape[1] > width:
+        z, u = tl.where(inside, z, -INF), tl.where(inside, u, -INF)
+    return z, u, inside
+
+
+@triton.jit
+def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.constexpr):
+    """The tile to store, and its statistics. Its columns begin at `first` of a slice, which begins at `offset`."""
+    z, u, inside = logits_of(z, bias, first, width, objective)
+    column, label = tl.arange(0, z.shape[1])[None, :], token.label - offset - first
+    token = Token(token.index, token.present, token.counted, label, token.gain, token.weight, token.vocabulary)
+    s = replaced(
+        empty_statistics(tl.full(label.shape, 0.0, tl.float32)),
+        "peak",
+        load_or(rows.peaks, token.index, token.present, INF),
+    )
+    e = exponential_from(u, s.peak, token.gain, True)
+    block = Block(z, z, tl.full(z.shape, 1.0, tl.float32), inside, column)
+    s = summed(softmax_terms(s, block, u, e, token, F), s, 1, F.gathered)
+    if F.argmax:
+        maxval, argmax = highest_in((block,), False, True)
+        s = replaced(replaced(s, "maxval", maxval), "argmax", argmax + first + offset)
+    if rows.factors is None:
+        stored = flattened(tl.where(column == label, 0.0, e), u, objective.squash)
+    else:
+        stored = flattened(e * load_or(rows.factors, token.index, token.present, 0.0), u, objective.squash)
+        stored = tl.where(column == label, load_or(rows.at_label, token.index, token.present, 0.0), stored)
+    return rounded(stored, tl.bfloat16), s
+
+
+@triton.jit
+def halves_of(z):
+    return tl.split(tl.permute(tl.reshape(z, [z.shape[0], 2, z.shape[1] // 2]), [0, 2, 1]))

@@ -1,0 +1,157 @@
+"""Launching the head's kernels. `hidden` is always contiguous bf16, and `batch` has only what each token has once."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .. import tiling as table
+from ..arguments import Batch, Objective, PerToken, Upstream
+from ..features import Features
+from ..maths.numerics import INTERPRETED
+from ..row.blocks import Layout, Strides
+from ..row.plan import MERGED_RECORDS
+from ..tiling import Matmul, ceil_div, ceil_power_of_2
+from ..triton_internals import launch, machine_of
+from .epilogue import Rows
+from .guard import finish_kernel, redo_kernel
+from .labels import factor_kernel, picked_logit_kernel
+from .matmul import head_kernel
+
+# One logit a token, which stands for whichever class is asked for.
+LABEL_LOGITS = Layout(Strides(1, 0, 0, tl.constexpr(False)))
+
+
+def supports(device: torch.device) -> bool:
+    """On other cards the descriptors spill or the tiles outgrow shared memory, or it has not been timed."""
+    return machine_of(device).arch == 90
+
+
+def tiling_of(hidden: int, classes: int) -> Matmul:
+    return table.interpreter_matmul(hidden, classes) if INTERPRETED.value else table.matmul_tiling(hidden)
+
+
+def picked_logits(
+    logits: Tensor,
+    peaks: Tensor | None,
+    picks: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    first_class: int,
+    objective: Objective,
+) -> None:
+    size, count = hidden.shape[1], 1 if picks.dim() == 1 else picks.shape[1]
+    together = 256 if INTERPRETED.value else 4
+    launch(
+        picked_logit_kernel, hidden.device, ceil_div(picks.numel(), together), logits, peaks, picks, hidden, weight,
+        *weight.stride(), bias, first_class, objective, picks.numel(), count, len(weight), size, together,
+        min(ceil_power_of_2(size), 1024 if INTERPRETED.value else 256),
+    )  # fmt: skip
+
+
+def matmul(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offset: int,
+    classes: int,
+    rows: Rows,
+    out: Tensor | None,
+    parts: Tensor | None,
+    batch: Batch,
+    objective: Objective,
+    features: Features,
+) -> None:
+    """`weight`, `bias` and `out` are of the classes from `offset` on, among this shard's `classes`."""
+    (tokens, size), width = hidden.shape, len(weight)
+    tiling = tiling_of(size, classes)
+    tiles = ceil_div(tokens, tiling.rows) * ceil_div(width, tiling.columns)
+    persistent = tiling.resident * machine_of(hidden.device).multiprocessors
+
+    def described(tensor: Tensor | None, *block: int) -> Any:
+        return None if tensor is None else TensorDescriptor.from_tensor(tensor, list(block))
+
+    launch(
+        head_kernel, hidden.device, min(persistent or tiles, tiles), described(hidden, tiling.rows, tiling.depth),
+        described(weight, tiling.columns, tiling.depth), described(out, tiling.rows, tiling.columns // (1 + tiling.halves)),
+        bias, rows, parts, batch, objective, tokens, classes, offset, width, size, persistent, features, tiling,
+        warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+
+
+def statistics(
+    hidden: Tensor,
+    weight: Tensor,
+    slices: Iterable[tuple[slice, Tensor]],
+    bias: Tensor | None,
+    label_logits: Tensor,
+    peaks: Tensor,
+    out: Tensor | None,
+    batch: Batch,
+    objective: Objective,
+    features: Features,
+    records: Tensor,
+    results: PerToken | None,
+) -> None:
+    """The records of whole rows, and their exponentials in `out`. `slices` are those of `weight`, in bf16.
+
+    The guard raises `peaks` where they are too low.
+    """
+    (tokens, size), classes, device, rows = hidden.shape, len(weight), hidden.device, Rows(peaks)
+    tiling = tiling_of(size, classes)
+    count = ceil_div(classes, tiling.columns)
+    parts = hidden.new_empty((tokens, count, features.gathered_pairs), dtype=torch.int64)
+    for span, operand in slices:
+        part = None if bias is None else bias[span], span.start, classes, rows, None if out is None else out[:, span]
+        matmul(hidden, operand, *part, parts, batch, objective, features)
+        del operand
+
+    flags = hidden.new_zeros(1 + tokens, dtype=torch.int32)
+    shape = table.merging_shape(count, 1, results is not None, MERGED_RECORDS)
+
+    def finish(again: int) -> None:
+        launch(
+            finish_kernel, device, ceil_div(tokens, shape.tokens), again, flags, parts, batch._replace(logits=label_logits),
+            objective, records, results or PerToken(), LABEL_LOGITS, tokens, classes, features, shape, warps=shape.warps,
+        )  # fmt: skip
+
+    def redo(out: Tensor | None, parts: Tensor | None) -> None:
+        launch(
+            redo_kernel, device, min(count, 2 * machine_of(device).multiprocessors), flags, hidden, weight, weight.stride(0),
+            out, 0 if out is None else out.stride(0), bias, rows, parts, batch, objective, tokens, classes, size, 64,
+            features, tiling, warps=8, num_stages=2,
+        )  # fmt: skip
+
+    finish(0)
+    redo(None, None)
+    redo(out, parts)
+    finish(1)
+
+
+def factors(
+    peaks: Tensor,
+    records: Tensor,
+    upstream: Upstream,
+    batch: Batch,
+    objective: Objective,
+    features: Features,
+    classes: int,
+    tile: Tensor | None = None,
+    offset: int = 0,
+    largest: Tensor | None = None,
+) -> Rows:
+    """With a stored `tile` of the classes from `offset` on, also writes its labels' entries."""
+    rows = Rows(peaks, torch.empty_like(peaks), torch.empty_like(peaks) if tile is None else None)
+    block, (stride, width) = (
+        4096 if INTERPRETED.value else 128,
+        (0, 0) if tile is None else (tile.stride(0), tile.shape[1]),
+    )
+    launch(
+        factor_kernel, peaks.device, ceil_div(len(peaks), block), rows, tile, stride, largest, records, upstream, batch,
+        objective, len(peaks), classes, offset, width, features, block,
+    )  # fmt: skip
+    return rows

@@ -1,0 +1,77 @@
+"""The head's forward matmul: persistent programs, tensor descriptors, and the epilogue on each finished tile."""
+
+import triton
+import triton.language as tl
+
+from .. import tiling
+from ..maths.numerics import INTERPRETED
+from ..maths.statistics import added, replaced
+from ..records import record_at, store_record
+from ..tokens import load_token
+from .epilogue import accumulated, epilogue, halves_of
+
+GROUP = tl.constexpr(tiling.MATMUL_GROUP)
+
+
+@triton.jit
+def tile_at(tile, row_tiles, column_tiles):
+    first = tile // (GROUP * column_tiles) * GROUP
+    rows = tl.minimum(row_tiles - first, GROUP)
+    within = tile % (GROUP * column_tiles)
+    return first + within % rows, within // rows
+
+
+@triton.jit
+def joined(left, right, F: tl.constexpr):
+    """Two halves' statistics, which share their peak."""
+    s = added(left, right, F.gathered)
+    if F.argmax:
+        s = replaced(s, "argmax", tl.where(right.maxval > left.maxval, right.argmax, left.argmax))
+        s = replaced(s, "maxval", tl.maximum(left.maxval, right.maxval))
+    return s
+
+
+@triton.jit
+def one_tile(tile, later, hidden, weight, out, bias, rows, parts, batch, objective, tokens, classes, offset, width,
+             HIDDEN: tl.constexpr, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    row_tiles, column_tiles = tl.cdiv(tokens, TILING.rows), tl.cdiv(width, TILING.columns)
+    i, j = tile_at(tile, row_tiles, column_tiles)
+    z = tl.zeros([TILING.rows, TILING.columns], tl.float32)
+    for k in range((HIDDEN + TILING.depth - 1) // TILING.depth):
+        z = accumulated(
+            z, hidden.load([i * TILING.rows, k * TILING.depth]), weight.load([j * TILING.columns, k * TILING.depth])
+        )
+    i, j = tile_at(later, row_tiles, column_tiles)
+    top, first = i * TILING.rows, j * TILING.columns
+    token = load_token(top + tl.arange(0, TILING.rows)[:, None], tokens, classes, batch, objective)
+    if TILING.halves:
+        z, right = halves_of(z)
+    stored, s = epilogue(z, bias, first, width, offset, token, rows, objective, F)
+    if out is not None:
+        out.store([top, first], stored)
+    if TILING.halves:
+        stored, other = epilogue(right, bias, first + TILING.columns // 2, width, offset, token, rows, objective, F)
+        if out is not None:
+            out.store([top, first + TILING.columns // 2], stored)
+        s = joined(s, other, F)
+    if parts is not None:
+        part = token.index.to(tl.int64) * tl.cdiv(classes, TILING.columns) + (offset // TILING.columns + j)
+        store_record(record_at(parts, part, F.gathered_pairs), s, token.present, F.gathered)
+
+
+@triton.jit(do_not_specialize=["tokens", "classes", "offset", "width"])
+def head_kernel(hidden, weight, out, bias, rows, parts, batch, objective, tokens, classes, offset, width,
+                HIDDEN: tl.constexpr, PROGRAMS: tl.constexpr, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    """For the `width` classes from `offset` on: their tile into `out`, their statistics into `parts`, or both."""
+    if INTERPRETED:  # which has a program for each tile, and cannot loop between values
+        tile = tl.program_id(0)
+        one_tile(tile, tile, hidden, weight, out, bias, rows, parts, batch, objective, tokens, classes, offset, width,
+                 HIDDEN, F, TILING)  # fmt: skip
+    else:
+        # A second counter for the epilogue lets the next tile's loads start before it.
+        later = tl.program_id(0) - PROGRAMS
+        tiles = tl.cdiv(tokens, TILING.rows) * tl.cdiv(width, TILING.columns)
+        for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
+            later += PROGRAMS
+            one_tile(tile, later, hidden, weight, out, bias, rows, parts, batch, objective, tokens, classes, offset,
+                     width, HIDDEN, F, TILING)  # fmt: skip

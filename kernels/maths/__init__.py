@@ -1,0 +1,1 @@
+"""The formulas, free of any memory layout."""

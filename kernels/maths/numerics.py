@@ -1,0 +1,136 @@
+"""Constants, elementary functions, and the loads and stores that cross between a tensor's dtype and fp32."""
+
+import triton
+import triton.language as tl
+from triton.language import target_info
+
+INF = tl.constexpr(float("inf"))
+# Stands in for -inf wherever that would meet itself or a zero and make NaN.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def has_ptx():
+    return not INTERPRETED.value and target_info.is_cuda()
+
+
+@triton.constexpr_function
+def is_pointer(value):
+    return hasattr(value, "dtype") and value.dtype.is_ptr()
+
+
+@triton.constexpr_function
+def is_column(values):
+    return len(values.shape) == 2 and values.shape[1] == 1
+
+
+@triton.jit
+def number(value, DTYPE: tl.constexpr = tl.float32):
+    """The value of an `arguments.Number`."""
+    if is_pointer(value):
+        value = tl.load(value)
+    return tl.cast(value, DTYPE)
+
+
+@triton.jit
+def unsigned(count):
+    """In 64 bits. Known not to be negative, its products take one instruction and not three."""
+    count += tl.full([], 0, tl.int32)
+    if count.dtype == tl.int32:
+        count = count.to(tl.uint32)
+    return count.to(tl.int64)
+
+
+@triton.jit
+def reciprocal(x):
+    """`1 / x` to 1 ulp, without the three instructions that a division spends on divisors beyond 2**126."""
+    if has_ptx():
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        result = 1.0 / x
+    return result
+
+
+@triton.jit
+def exp(x):
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def log(x):
+    """To 2 ulp, or 2e-7 near 1. `tl.log` takes twenty instructions more."""
+    if has_ptx():
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1) * LN_2
+    else:
+        result = tl.log(x)
+    return result
+
+
+@triton.jit
+def log_near_one(x, excess):
+    """`log(x)`, given also `excess = x - 1` with the digits that `x` has lost."""
+    series = excess * (1.0 + excess * (-1 / 2 + excess * (1 / 3 + excess * (-1 / 4 + excess * (1 / 5)))))
+    return tl.where(tl.abs(excess) < 1 / 16, series, log(x))
+
+
+@triton.jit
+def maximum_or_nan(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def as_mask(condition):
+    """The interpreter gives a comparison of scalars their dtype, and then fails to broadcast it as a mask."""
+    return tl.full([], 1, tl.int1) & condition
+
+
+@triton.jit
+def widened(x):
+    if x.dtype == tl.bfloat16:  # as a shift, unpacking takes one instruction a value instead of one and a half
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def rounded(values, DTYPE: tl.constexpr):
+    if INTERPRETED and DTYPE == tl.bfloat16:  # noqa: SIM300
+        # The interpreter's own cast truncates, which would bias every gradient toward zero.
+        bits = values.to(tl.uint32, bitcast=True)
+        nearest = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        values = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store_rounded(pointers, values, mask):
+    """Marked as not needed again soon."""
+    tl.store(pointers, rounded(values, pointers.dtype.element_ty), mask, cache_modifier=".cs")
+
+
+@triton.jit
+def load_each(pointers, mask, other):
+    """`tl.load`, also of a column. In the layout of a block, each thread would load that once for each of its logits."""
+    if is_column(pointers):
+        values = tl.load(tl.ravel(pointers), tl.ravel(tl.broadcast_to(mask, pointers.shape)), other)[:, None]
+    else:
+        values = tl.load(pointers, mask, other)
+    return values
+
+
+@triton.jit
+def load_or(pointer, index, mask, default: tl.constexpr):
+    """Values of an optional tensor, or `default` where there is none."""
+    if pointer is None:
+        values = tl.cast(default, tl.float32)
+    else:
+        values = widened(load_each(pointer + index, mask, default))
+    return values
+
+
+@triton.jit
+def store_if_wanted(pointer, index, values, mask):
+    if pointer is not None:
+        tl.store(pointer + index, values, mask)

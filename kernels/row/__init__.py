@@ -1,0 +1,1 @@
+"""The kernels that read logits from memory."""

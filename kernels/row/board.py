@@ -1,0 +1,39 @@
+"""The board on which programs post the statistics of their parts, and the one place where a program waits."""
+
+import triton
+import triton.language as tl
+
+from ..maths.numerics import INF, LOWEST
+from ..maths.statistics import merged_at
+from ..records import NOT_POSTED, load_words, record_at, unpacked
+from ..speculation import FAILED
+
+
+@triton.jit
+def poll(records, exists, F: tl.constexpr):
+    """The parts' statistics and their highest peak, which is infinite if and only if a word is missing."""
+    words = load_words(records, exists, F.gathered, F.polled, True)
+    parts = unpacked(words, exists, F.polled)
+    peaks = tl.minimum(parts.peak, -LOWEST)
+    for i in tl.static_range(len(words)):
+        peaks = tl.where(words[i] == NOT_POSTED, INF, peaks)
+    return parts, tl.max(peaks)
+
+
+@triton.jit
+def await_row(board, state, patience, token, objective, F: tl.constexpr, TILING: tl.constexpr):
+    """The polled statistics of a whole row. If they do not come in time, garbage, and the speculation has failed."""
+    # As wide as the block, so that one thread loads each word: copies of a volatile load can differ. For the same
+    # reason the flag is read by one thread, and only reductions steer the loop, which has barriers in it.
+    part = tl.arange(0, TILING.lanes)[:, None]
+    records = record_at(board, token.index * TILING.parts + part, F.gathered_pairs)
+    exists = part < TILING.parts
+    parts, peak = poll(records, exists, F)
+    if peak == INF:
+        tries = tl.zeros_like(patience)
+        while (peak == INF) & (tries < patience):
+            failed = tl.max(tl.load(state + FAILED + part, part == 0, 0.0, volatile=True))
+            tries = tl.where(failed != 0.0, patience, tries + 1)
+            parts, peak = poll(records, exists, F)
+        tl.store(state + FAILED, 1.0, peak == INF)
+    return merged_at(parts, peak, token.gain, objective, None, F.polled, F)

@@ -1,0 +1,146 @@
+"""The row maths on Triton. `crossent_triton.core.plain` has the same functions in PyTorch, but for `speculate`."""
+
+import torch
+from torch import Tensor
+
+from .. import tiling as table
+from ..arguments import Batch, Gradients, Normalizer, Objective, PerToken, Total, Upstream, Verify
+from ..features import Features
+from ..finish import merge_kernel, reduce_kernel
+from ..speculation import PARTIAL_SUMS, Speculation
+from ..triton_internals import Launcher, launch, launchers, remember, signature
+from .plan import MERGED_RECORDS, Plan
+
+NO_RESULTS, NO_UPSTREAM, NO_GRADIENTS, NO_TOTAL = PerToken(), Upstream(), Gradients(), Total()
+NO_SPECULATION = Speculation()
+STATE = PARTIAL_SUMS.value
+# One program sums this many numbers in about the time of a second launch.
+ONE_PROGRAM_SUM = 2**17
+BLOCK = 4096
+
+
+def sum_losses(launcher: Launcher, total: Total, results: PerToken, count: int, state: Tensor | None = None) -> None:
+    losses, shares = results.loss, results.share
+    if count > ONE_PROGRAM_SUM:
+        losses, shares, count = losses[:count].sum(), None if shares is None else shares[:count].sum(), 1
+    launcher(1, total.loss, total.denominator, losses, shares, total.normalizer, state, count, BLOCK)
+
+
+def reduce(total: Total, results: PerToken) -> None:
+    sum_losses(Launcher(reduce_kernel, total.loss.device, 16), total, results, len(results.loss))
+
+
+def sweep(
+    batch: Batch,
+    objective: Objective,
+    features: Features,
+    *,
+    known: Tensor | None = None,
+    records: Tensor | None = None,
+    results: PerToken = NO_RESULTS,
+    total: Total = NO_TOTAL,
+    upstream: Upstream = NO_UPSTREAM,
+    gradients: Gradients = NO_GRADIENTS,
+) -> None:
+    """One pass over the rows, for their statistics or, if `gradients` are given, for those.
+
+    A gradient of wide rows needs `known` statistics, and `gradients.logits` may be the logits. With a `total`, the
+    losses and shares among the `results` are only scratch. Wide rows must have adjacent classes.
+    """
+    logits = batch.logits
+    shape = logits.shape
+    inner = shape[1] if len(shape) == 3 else None
+    tokens, classes = shape[0] if inner is None else shape[0] * inner, shape[-1]
+    written = (*results, *total, records) if gradients is NO_GRADIENTS else (*upstream, *gradients)
+    key = features, logits.device, classes, tokens >> 31, signature(*batch, *objective, known, *written)
+    if (plan := launchers.get(key)) is None:
+        jobs = "statistics" if gradients is NO_GRADIENTS else "gradient"
+        plan = remember(key, Plan(batch, gradients, features, jobs, total.loss is not None, tokens))
+    tiling = plan.tiling
+    if tiling.wide:
+        programs = tokens * tiling.parts
+        plan.rows(
+            programs, None, 0, 0, 0, NO_SPECULATION, None, batch, objective, known, records, results, upstream,
+            gradients, plan.layout, tokens, inner, classes, features, tiling,
+        )  # fmt: skip
+    else:
+        programs = -(-tokens // tiling.lanes)
+        plan.rows(
+            programs, None, 0, NO_SPECULATION, batch, objective, known, records, results, upstream, gradients,
+            plan.layout, tokens, inner, features, tiling,
+        )  # fmt: skip
+    if total.loss is not None:
+        sum_losses(plan.reduce, total, results, programs)
+
+
+def speculate(
+    batch: Batch,
+    objective: Objective,
+    features: Features,
+    latest: Tensor,
+    normalizer: Normalizer,
+    gradient: Tensor,
+    known: Tensor | None = None,
+    records: Tensor | None = None,
+    results: PerToken = NO_RESULTS,
+) -> tuple[Tensor, Verify]:
+    """The reduced loss and, in the same pass, its gradient for the upstream gradient in `latest`.
+
+    The gradient is not to be used until it has been verified, and cannot replace the logits.
+    """
+    logits, gradients = batch.logits, Gradients(gradient)
+    shape = logits.shape
+    inner = shape[1] if len(shape) == 3 else None
+    tokens, classes = shape[0] if inner is None else shape[0] * inner, shape[-1]
+    arguments = *batch, *objective, *results, gradient, normalizer, known, records
+    key = features, logits.device, classes, tokens >> 31, None, signature(*arguments)
+    if (plan := launchers.get(key)) is None:
+        plan = remember(key, Plan(batch, gradients, features, "both", results.loss is None, tokens))
+    tiling, layout, loss = plan.tiling, plan.layout, latest.new_empty(())
+    counting = batch.labels, batch.class_weights, normalizer, objective.ignore_index, tokens
+    if tiling.wide:
+        programs, finishing = tokens * tiling.parts, -(-tokens // plan.shape.tokens)
+        words, lag = programs * features.gathered_pairs, min(plan.lag, programs)
+        state, board = latest.new_empty(STATE + finishing), latest.new_empty(words, dtype=torch.int64)
+        speculation = Speculation(state, latest)
+        rest = (
+            speculation, board, batch, objective, known, None, NO_RESULTS, NO_UPSTREAM, gradients, layout, tokens, inner,
+            classes, features, tiling,
+        )  # fmt: skip
+        plan.prepare(-(-words // BLOCK), speculation, board, *counting, classes, words, BLOCK)
+        plan.rows(programs + lag, loss, 0, lag, table.PATIENCE, *rest)
+        plan.finish(
+            finishing, loss, state, board, batch, objective, known, records, results, layout, tokens, inner, classes,
+            features, plan.shape,
+        )  # fmt: skip
+        rest = (0, 0, *rest)  # the board is full by then: no lag, and no patience
+    else:
+        programs, state = -(-tokens // tiling.lanes), latest.new_empty(STATE)
+        speculation = Speculation(state, latest)
+        results = results._replace(loss=latest.new_empty(programs)) if tiling.summed else results
+        rest = (
+            speculation, batch, objective, known, records, results, NO_UPSTREAM, gradients, layout, tokens, inner,
+            features, tiling,
+        )  # fmt: skip
+        plan.prepare(1, speculation, None, *counting, classes, 0, BLOCK)
+        plan.rows(programs, loss, 0, *rest)
+        sum_losses(plan.reduce, Total(loss), results, programs if tiling.summed else tokens, state)
+    return loss, lambda actual: plan.rows(min(programs, plan.verifying_programs), actual, 1, *rest)
+
+
+def merge(
+    parts: Tensor,
+    batch: Batch,
+    objective: Objective,
+    features: Features,
+    known: Tensor | None,
+    records: Tensor,
+    results: PerToken | None,
+) -> None:
+    """Merge [parts, tokens] records. With `results`, they span the vocabulary and every label must be in one."""
+    count, tokens = parts.shape[:2]
+    shape = table.merging_shape(table.ceil_power_of_2(count), 1, results is not None, MERGED_RECORDS // 4)
+    arguments = batch._replace(logits=None), objective, known, records, results or NO_RESULTS, tokens, features, shape
+    launch(
+        merge_kernel, parts.device, table.ceil_div(tokens, shape.tokens), parts, count, *arguments, warps=shape.warps
+    )

@@ -1,0 +1,209 @@
+"""The row kernel: a program takes the statistics of one part of a row, and writes the gradient of an earlier part.
+
+That part is `lag` programs behind: far enough for its row's statistics to be posted, and near enough for L2 to
+hold it still. Given only one of the two jobs, the kernel does that alone.
+
+Parts are cut where memory is aligned, not where the row begins, and are read in vectors of 16 bytes. The ragged
+ends of a row and the vector that holds its label are left out, and form an edge block of one logit a lane.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import tiling
+from ..maths.numerics import INTERPRETED
+from ..maths.objective import coefficients, results_of
+from ..maths.statistics import absorb, empty_statistics, merged, overlaid, with_label
+from ..records import load_record, record_at, store_record
+from ..speculation import consult
+from ..tokens import load_token, load_upstream, store_results
+from .blocks import (
+    Span,
+    load_block,
+    load_label,
+    locate_row,
+    row_offset,
+    store_block,
+    with_exact_argmax,
+    write_gradients,
+)
+from .board import await_row
+
+LINE = tl.constexpr(tiling.LINE)
+
+
+@triton.jit
+def quotient(tile, PARTS: tl.constexpr):
+    """Unsigned, which is cheaper."""
+    return (tile.to(tl.uint32) // PARTS).to(tl.int32)
+
+
+@triton.jit
+def lead_of(layout, row, TILING: tl.constexpr):
+    """The columns between the start of the first part and that of the row."""
+    lead = tl.full([], 0, tl.int32)
+    if TILING.ragged:
+        lead = (row_offset(layout.logits, row).to(tl.int32) + layout.skew) & (LINE - 1)
+    return lead
+
+
+@triton.jit
+def vector_of(column, lead, TILING: tl.constexpr):
+    return ((column + lead) & -TILING.vector) - lead
+
+
+@triton.jit
+def is_whole(column, classes, TILING: tl.constexpr):
+    return column.to(tl.uint32, bitcast=True) <= tl.cast(classes - TILING.vector, tl.uint32)
+
+
+@triton.jit
+def body_spans(step, lead, token, classes, F: tl.constexpr, TILING: tl.constexpr):
+    origin = step * (TILING.runs * TILING.lanes * TILING.vector) - lead
+    first, spans = tl.arange(0, TILING.lanes)[:, None] * TILING.vector, ()
+    for run in tl.static_range(tl.constexpr(TILING.runs)):
+        skipped = tl.full([], run * TILING.lanes * TILING.vector, tl.int32)
+        column = origin + first + skipped
+        inside = is_whole(column, classes, TILING)
+        if F.labels:
+            inside &= column != vector_of(token.label, lead, TILING)
+        spans += (Span(origin, first + tl.arange(0, TILING.vector)[None, :], skipped, inside, column),)
+    return spans
+
+
+@triton.jit
+def edge_span(lead, token, classes, F: tl.constexpr, TILING: tl.constexpr):
+    lane = tl.arange(0, TILING.lanes)[:, None]
+    which = lane // TILING.vector
+    vector = vector_of(tl.where(which == 0, 0, tl.where(which == 1, classes, token.label)), lead, TILING)
+    column = vector + lane % TILING.vector
+    whole = is_whole(vector, classes, TILING)
+    taken = tl.where(which < 2, ~whole, (which == 2) & whole) if F.labels else (which < 2) & ~whole
+    return Span(tl.zeros_like(lead), column, tl.zeros_like(lead), taken & (column >= 0) & (column < classes), column)
+
+
+@triton.jit
+def load_spans(batch, layout, row, spans, VECTOR: tl.constexpr, EVICT: tl.constexpr, F: tl.constexpr):
+    blocks = ()
+    for i in tl.static_range(len(spans)):
+        span = Span(*spans[i])
+        blocks += (load_block(batch, layout, row, span, span.inside, VECTOR, EVICT, F),)
+    return blocks
+
+
+@triton.jit
+def gather_part(part, token, row, batch, objective, whole, layout, classes, EVICT: tl.constexpr, F: tl.constexpr,
+                TILING: tl.constexpr):  # fmt: skip
+    lead = lead_of(layout, row, TILING)
+    lanes = empty_statistics(tl.full([TILING.lanes, 1], 0.0, tl.float32))
+    for step in range(TILING.steps):
+        spans = body_spans(part * TILING.steps + step, lead, token, classes, F, TILING)
+        blocks = load_spans(batch, layout, row, spans, TILING.vector, EVICT, F)
+        if F.labels or TILING.ragged:
+            if part + step == 0:  # while the body is on its way
+                edge = load_spans(batch, layout, row, (edge_span(lead, token, classes, F, TILING),), 1, "", F)
+                lanes = absorb(lanes, edge, whole, token, objective, True, F)
+        lanes = absorb(lanes, blocks, whole, token, objective, False, F)
+    return merged(lanes, token.gain, objective, None, F.gathered, F)
+
+
+@triton.jit
+def statistics_job(tile, token, batch, objective, known, board, records, results, layout, inner_tokens, classes,
+                   F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    """With a board, post a part's. Without one the part is the whole row, and is finished here."""
+    row, s = locate_row(token.index, inner_tokens), empty_statistics(tl.full([], 0.0, tl.float32))
+    whole = s if known is None else load_record(known, token, F)
+    if board is None:
+        label = load_label(batch, layout, row, token, F)
+    if token.counted:
+        EVICT: tl.constexpr = "evict_first" if board is None else ""
+        s = gather_part(
+            tile - token.index * TILING.parts, token, row, batch, objective, whole, layout, classes, EVICT, F, TILING
+        )
+    if board is not None:
+        store_record(record_at(board, tile, F.gathered_pairs), s, token.counted, F.gathered)
+    else:
+        if F.mixing:
+            s = overlaid(whole, s, F.gathered)
+        else:
+            s = with_label(s, label, token, objective, F)
+            s = with_exact_argmax(s, batch, layout, row, token, classes, TILING.vector, F)
+        if records is not None:
+            store_record(record_at(records, token.index, F.recorded_pairs), s, token.present, F.recorded)
+        if results.loss is not None or results.log_probs is not None:
+            values = results_of(s, token, objective, TILING.warps, F)
+            store_results(results, values, token, True, False)
+
+
+@triton.jit
+def gradient_job(part, token, batch, objective, known, board, state, upstream, dreduced, gradients, layout,
+                 inner_tokens, classes, patience, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    ENTROPY: tl.constexpr = upstream.dentropy is not None
+    row = locate_row(token.index, inner_tokens)
+    lead = lead_of(layout, row, TILING)
+    has_edge = part == 0 if F.labels or TILING.ragged else False
+    for step in range(TILING.steps):
+        spans = body_spans(part * TILING.steps + step, lead, token, classes, F, TILING)
+        if token.counted:
+            blocks = load_spans(batch, layout, row, spans, TILING.vector, "evict_first", F)
+            if known is not None:
+                s = load_record(known, token, F)
+            if board is not None:
+                label = load_label(batch, layout, row, token, F)
+                polled = await_row(board, state, patience, token, objective, F, TILING)
+                if F.mixing:
+                    s = overlaid(s, polled, F.polled)
+                else:
+                    s = with_label(polled, label, token, objective, F)
+            k = coefficients(s, load_upstream(upstream, dreduced, token), token, objective, F)
+            write_gradients(
+                gradients, layout, row, spans, blocks, s, k, token, objective, TILING.vector, False, ENTROPY, F
+            )
+            if has_edge & (step == 0):
+                edge = (edge_span(lead, token, classes, F, TILING),)
+                ends = load_spans(batch, layout, row, edge, 1, "", F)
+                write_gradients(gradients, layout, row, edge, ends, s, k, token, objective, 1, True, ENTROPY, F)
+        else:
+            zero = tl.full([], 0.0, tl.float32)
+            for run in tl.static_range(tl.constexpr(TILING.runs)):
+                span = Span(*spans[run])
+                store_block(gradients, layout, row, span, span.inside, zero, zero, TILING.vector)
+            ragged = edge_span(lead, token, classes, F, TILING)
+            store_block(gradients, layout, row, ragged, ragged.inside & has_edge, zero, zero, 1)
+
+
+@triton.jit(do_not_specialize=["actual", "verifying", "lag", "patience", "tokens", "inner_tokens"])
+def row_kernel(actual, verifying, lag, patience, speculation, board, batch, objective, known, records, results,
+               upstream, gradients, layout, tokens, inner_tokens, classes, F: tl.constexpr,
+               TILING: tl.constexpr):  # fmt: skip
+    """With a board, both jobs. Without one, the gradient from `known` statistics if it is wanted, else statistics."""
+    program = tl.program_id(0)
+    parts: tl.constexpr = TILING.parts
+    if gradients.logits is None and gradients.probabilities is None:
+        token = load_token(program, tokens, classes, batch, objective)
+        statistics_job(
+            program, token, batch, objective, known, board, records, results, layout, inner_tokens, classes, F, TILING
+        )
+    else:
+        # Both labels and the guess are asked for before anything waits for one of them.
+        behind = program - lag
+        token = load_token(quotient(tl.maximum(behind, 0), parts), tokens, classes, batch, objective)
+        ahead = load_token(quotient(program, parts), tokens, classes, batch, objective)
+        working, writing, dreduced = consult(speculation, actual, verifying, upstream)
+        if board is not None:
+            if ahead.counted & (verifying == 0):
+                statistics_job(
+                    program, ahead, batch, objective, known, board, records, results, layout, inner_tokens, classes, F,
+                    TILING,
+                )  # fmt: skip
+        # Only a verifying launch has fewer programs than parts. Others run once, so hoisting would only add work.
+        working &= writing & (behind >= 0)
+        while working if INTERPRETED else tl.condition(working, disable_licm=True):
+            gradient_job(
+                behind - token.index * parts, token, batch, objective, known, board, speculation.state, upstream, dreduced, gradients,
+                layout, inner_tokens, classes, patience, F, TILING,
+            )  # fmt: skip
+            behind += tl.num_programs(0)
+            working = behind < tokens * parts if board is not None else ~working
+            if working:
+                token = load_token(quotient(behind, parts), tokens, classes, batch, objective)

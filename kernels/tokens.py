@@ -1,0 +1,58 @@
+"""Reading and writing what has one value a token."""
+
+import triton
+import triton.language as tl
+
+from .arguments import Upstream
+from .maths.numerics import as_mask, load_each, load_or, number, store_if_wanted, unsigned
+from .maths.objective import Token
+
+
+@triton.jit
+def load_token(index, tokens, classes, batch, objective):
+    present = as_mask(index < tokens)
+    counted, label = present, tl.full(index.shape, -1, tl.int32)
+    if batch.labels is not None:
+        # Compared in 64 bits: narrowed first, 2**32 + 1 would pass for class 1.
+        wide = load_each(batch.labels + unsigned(index), present, 0).to(tl.int64)
+        counted = present & (wide != objective.ignore_index)
+        if batch.first_class is not None:
+            wide -= number(batch.first_class, tl.int64)
+        label = tl.where(
+            counted & (wide.to(tl.uint64, bitcast=True) < unsigned(classes).to(tl.uint64)), wide.to(tl.int32), -1
+        )
+    gain = number(objective.gain)
+    if batch.temperatures is not None:
+        gain /= load_or(batch.temperatures, index, counted, 1.0)
+    vocabulary = number(classes if batch.vocabulary is None else batch.vocabulary)
+    return Token(index, present, counted, label, gain, load_or(batch.token_weights, index, counted, 1.0), vocabulary)
+
+
+@triton.jit
+def store_results(results, values, token, mask, SUMMED: tl.constexpr):
+    """If `SUMMED`, the loss and its share of the denominator are stored once for the program, not for each token."""
+    for i in tl.static_range(len(results)):
+        if SUMMED and i < 2 and results[i] is not None:
+            tl.store(results[i] + tl.program_id(0), tl.sum(values[i]), mask)
+        else:
+            store_if_wanted(results[i], token.index, values[i], token.present & mask)
+
+
+@triton.jit
+def reduced_upstream(upstream):
+    """The gradient that a reduced loss passes on to each of its terms, or zero."""
+    dloss = tl.full([], 0.0, tl.float32)
+    if upstream.dreduced is not None:
+        dloss = tl.load(upstream.dreduced) / load_or(upstream.denominator, 0, True, 1.0)
+    return dloss
+
+
+@triton.jit
+def load_upstream(upstream, dreduced, token):
+    index, counted = token.index, token.counted
+    return Upstream(
+        dreduced=dreduced, denominator=1.0,
+        dloss=dreduced if upstream.dloss is None else load_or(upstream.dloss, index, counted, 0.0),
+        dlog_probs=load_or(upstream.dlog_probs, index, counted, 0.0),
+        dlse=load_or(upstream.dlse, index, counted, 0.0), dentropy=load_or(upstream.dentropy, index, counted, 0.0),
+    )  # fmt: skip

@@ -1,0 +1,83 @@
+"""Each private call of PyTorch still does what `core/torch_internals.py` relies on."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from crossent_triton.core import torch_internals as internals
+
+pytestmark = pytest.mark.host
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    own = Path(internals.__file__)
+    files = [*own.parents[1].rglob("*.py"), *(own.parents[1] / "kernels").resolve().rglob("*.py")]
+    private = re.compile(r"\b(torch|dist|forward_ad)(\.\w+)*\._[a-zA-Z]|\._version\b|from torch[\w.]*\._")
+    assert len(files) > 40 and [each.name for each in files if each != own and private.search(each.read_text())] == []
+
+
+def test_is_transformed():
+    seen = []
+    torch.vmap(lambda x: seen.append(internals.is_transformed()) or x)(torch.ones(1))
+    with forward_ad.dual_level():
+        seen.append(internals.is_transformed())
+    assert seen == [True, True] and not internals.is_transformed()
+
+
+def test_is_plain_eager():
+    plain = torch.ones(2)
+    assert internals.is_plain_eager((plain, None, torch.nn.Parameter(plain)))
+    unusual = [
+        torch._neg_view(plain),
+        torch._efficientzerotensor(2),
+        plain.to("meta"),
+        FakeTensorMode().from_tensor(plain),
+    ]
+    assert not any(internals.are_plain((each,)) for each in unusual)
+    with FlopCounterMode(display=False):
+        assert internals.are_plain((plain,)) and not internals.is_plain_eager((plain,))
+
+
+def test_saved_tensor_hooks_and_versions():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saved_tensor_hooks()
+    assert not internals.has_saved_tensor_hooks()
+    assert internals.version_of(torch.ones(1).add_(1)) == 1
+
+
+def test_constant_when_compiling():
+    @internals.constant_when_compiling
+    def untraceable():
+        return len(Path(__file__).read_bytes()[:3])
+
+    assert torch.compile(lambda x: x * untraceable(), backend="eager", fullgraph=True)(torch.ones(())) == 3
+
+
+def test_assert_on_device_and_legacy_reduction():
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_on_device(torch.tensor(False), "the message")
+    with pytest.warns(UserWarning, match="size_average"):
+        assert internals.legacy_reduction(False, None) == "sum"
+
+
+def test_group_named():
+    with pytest.raises(RuntimeError, match="process group"):
+        internals.group_named("no such group")
+
+
+def test_scaled_matmul():
+    a, b = (torch.empty(16, 32, dtype=dtype, device="meta") for dtype in (torch.float8_e5m2, torch.float8_e4m3fn))
+    product = internals.scaled_matmul(a, b.t(), torch.float32)
+    assert product.shape == (16, 16) and product.dtype == torch.float32
+
+
+def test_tell_flop_counters():
+    with FlopCounterMode(display=False) as counter:
+        internals.tell_flop_counters({torch.ops.aten.sin: lambda *arguments, **named: 7})
+        torch.ones(1).sin()
+    assert counter.get_total_flops() == 7

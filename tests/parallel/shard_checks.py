@@ -1,0 +1,287 @@
+"""Checks of a vocabulary split over a process group. All ranks draw the same problem, and compare with one process."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import crossent_triton as ct
+from bench.measure import peak_bytes
+
+from .. import oracle
+from ..linear.plans import force
+from ..oracle import DEVICE, labels, leaf, randn, relative_error
+
+OPTIONS = {"label_smoothing": 0.1, "softcap": 8.0, "logit_scale": 1.5, "z_loss": 0.01}
+
+
+def shard(widths):
+    start = sum(widths[: dist.get_rank()])
+    return slice(start, start + widths[dist.get_rank()])
+
+
+def uneven(width):
+    return [width + 5 * rank for rank in range(dist.get_world_size())]
+
+
+def assert_same_on_every_rank(value):
+    values = [torch.empty_like(value) for _ in range(dist.get_world_size())]
+    dist.all_gather(values, value.detach().contiguous())
+    assert all(torch.equal(each, value) for each in values)
+
+
+def check_logits(widths, reduction="mean", known_start=True, **options):
+    mine, classes = shard(widths), sum(widths)
+    whole, target, weight = randn(5, classes), labels(5, classes, 0.2), randn(classes).abs()
+    place = {"process_group": dist.group.WORLD, "vocab_start": mine.start if known_start else None}
+    local, exact, upstream = leaf(whole[:, mine]), oracle.double(whole), randn(5)
+    loss, stats = ct.cross_entropy(
+        local, target, weight[mine], reduction=reduction, return_stats=True, **place, **options
+    )
+    expected = oracle.cross_entropy(exact, target, weight, reduction=reduction, **options)
+    scored = ct.token_stats(local, target, entropy=True, temperature=0.7, **place)
+    floats = oracle.token_stats(exact, target, temperature=0.7)[:3]
+    oracle.assert_value(loss, expected)
+    assert_same_on_every_rank(loss)
+    assert torch.equal(stats.argmax, oracle.token_stats(exact, target)[3])
+    oracle.assert_value(torch.stack(scored[:3]), torch.stack(floats))
+    ((loss + sum(scored[:3])) * upstream).sum().backward()
+    ((expected + sum(floats)) * upstream).sum().backward()
+    oracle.assert_gradient(local.grad, exact.grad[:, mine], floor=2e-5)
+
+
+def logits():
+    check_logits([10 // dist.get_world_size()] * dist.get_world_size(), label_smoothing=0.1)
+    check_logits(uneven(37), "none", known_start=False, **OPTIONS)
+    check_logits(uneven(510), normalizer=3, **OPTIONS)
+
+
+def check_linear(
+    widths, tokens=70, frozen=False, budget=None, dtype=torch.float32, tolerance=1e-5, far_behind=False, **options
+):
+    mine, classes = shard(widths), sum(widths)
+    hidden, head, bias = (randn(*shape, scale=0.5, dtype=dtype) for shape in ((tokens, 8), (classes, 8), (classes,)))
+    target, weight, upstream = labels(tokens, classes, 0.05), randn(classes).abs(), randn(tokens)
+    weight[0] *= 100  # on one rank alone
+    if far_behind:
+        hidden[0], target[0] = head[1] * -200, 1
+    ours = leaf(hidden), head[mine].clone().requires_grad_(not frozen), bias[mine].clone().requires_grad_(not frozen)
+    exact = [oracle.double(each) for each in (hidden, head, bias)]
+    loss = ct.linear_cross_entropy(
+        ours[0], ours[1], target, linear_bias=ours[2], weight=weight[mine], max_workspace_bytes=budget,
+        process_group=dist.group.WORLD, **options,
+    )  # fmt: skip
+    expected = oracle.linear_cross_entropy(exact[0], exact[1], target, linear_bias=exact[2], weight=weight, **options)
+    assert_same_on_every_rank(loss)
+    assert relative_error(loss, expected) < tolerance
+    (loss * upstream).sum().backward()
+    (expected * upstream).sum().backward()
+    assert relative_error(ours[0].grad, exact[0].grad) < tolerance
+    if not frozen and mine.stop > mine.start:
+        assert all(relative_error(ours[i].grad, exact[i].grad[mine]) < tolerance for i in (1, 2))
+
+
+def linear():
+    check_linear(uneven(37), **OPTIONS)
+    check_linear(uneven(37), reduction="none")
+    check_linear(uneven(150), budget=260_000, **OPTIONS)
+    with pytest.MonkeyPatch.context() as patch:
+        force(patch, "ahead")
+        check_linear(uneven(37), **OPTIONS)
+        check_linear(uneven(37), frozen=True, reduction="none")
+        check_linear(uneven(37), dtype=torch.float16, tolerance=2e-3)
+
+
+def plain_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CROSSENT_BACKEND", "torch")
+        check_logits(uneven(37), **OPTIONS)
+        check_logits([9, 0], **OPTIONS)
+        check_linear(uneven(37), **OPTIONS)
+        check_picks(uneven(37), torch.float32)
+        check_divergence(uneven(37), 0.3)
+    return "plain"
+
+
+def epilogue():
+    """In bf16. One token's label is so far behind that every shard overflows, and the owner's factor underflows."""
+    options = {"dtype": torch.bfloat16, "tolerance": 5e-3, "softcap": 300.0, "z_loss": 0.01}
+    for strategy in ("keep", "ahead", "recompute"):
+        with pytest.MonkeyPatch.context() as patch:
+            force(patch, strategy)
+            check_linear(uneven(137), far_behind=True, **options)
+    check_picks(uneven(137), torch.bfloat16)
+
+
+def check_picks(widths, dtype):
+    mine, classes, place = shard(widths), sum(widths) - 7, {"process_group": dist.group.WORLD}
+    hidden, head = randn(9, 8, dtype=dtype), randn(sum(widths), 8, dtype=dtype, scale=0.5)
+    target, support, upstream = labels((9, 3), classes, 0.3), labels((9, 5), classes, 0.2, -1), randn(9, 3)
+    support[:, :3] = target.clamp(min=-1)
+    ours, exact = (leaf(hidden), leaf(head[mine])), (oracle.double(hidden), oracle.double(head))
+    expected = oracle.picked_log_probs(exact[0] @ exact[1][:classes].t(), target, support)
+    found = ct.linear_token_stats(*ours, target, support=support, vocab_size=classes, **place).log_probs
+    oracle.assert_value(found, expected)
+    found.backward(upstream)
+    expected.backward(upstream.double())
+    assert relative_error(ours[0].grad, exact[0].grad) < 5e-3
+    assert (ours[1].grad - exact[1].grad[mine]).norm() < 5e-3 * exact[1].grad.norm()
+    logits = hidden.float() @ head.float().t()
+    found = ct.token_stats(logits[:, mine], target, **place).log_probs
+    oracle.assert_value(found, oracle.picked_log_probs(logits.double(), target))
+
+
+def check_divergence(widths, beta, **options):
+    mine, classes = shard(widths), sum(widths)
+    hidden, head, teacher_hidden, teacher_head = (
+        randn(70, 8),
+        randn(classes, 8, scale=0.4),
+        randn(70, 4),
+        randn(classes, 4),
+    )
+    shared = {"beta": beta, "target": labels(70, classes, 0.2), "target_weight": 0.5, "temperature": 2.0}
+    ours, exact = (leaf(hidden), leaf(head[mine])), (oracle.double(hidden), oracle.double(head))
+    loss = ct.linear_divergence(
+        *ours, teacher_hidden, teacher_head[mine], process_group=dist.group.WORLD, **shared, **options
+    )
+    expected = oracle.divergence(exact[0] @ exact[1].t(), (teacher_hidden @ teacher_head.t()).double(), **shared)
+    oracle.assert_value(loss, expected)
+    loss.backward()
+    expected.backward()
+    assert (
+        relative_error(ours[0].grad, exact[0].grad) < 1e-5 and relative_error(ours[1].grad, exact[1].grad[mine]) < 1e-5
+    )
+
+
+def divergences():
+    for beta in (0.0, 1.0, 0.3):
+        check_divergence(uneven(137), beta)
+        with pytest.MonkeyPatch.context() as patch:
+            force(patch, "recompute")
+            check_divergence(uneven(137), beta)
+
+
+def out_of_rank_order():
+    whole, target, group = randn(5, 30), labels(5, 30), dist.group.WORLD
+    whole[0, [3, 25]] = 20
+    start = (20, 0)[dist.get_rank()]
+    mine = whole[:, 20:] if start else whole[:, :20]
+    loss, stats = ct.cross_entropy(mine, target, return_stats=True, process_group=group, vocab_start=start)
+    oracle.assert_value(loss, oracle.cross_entropy(whole.double(), target))
+    assert torch.equal(stats.argmax, whole.argmax(1))
+    module = copy.deepcopy(ct.CrossEntropyLoss(process_group=group, vocab_start=start))
+    assert module.process_group is group and module(mine, target) == loss
+
+
+def empty_shard():
+    check_logits([4, 0, 6], **OPTIONS)
+    check_linear([4, 6, 0], **OPTIONS)
+
+
+@contextlib.contextmanager
+def recorded_collectives():
+    """Fills a list with the number of elements that each collective sent."""
+    sizes = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        yield sizes
+    events = (event for event in profile.events() if event.name.startswith(("gloo:", "nccl:")))
+    sizes += [torch.Size(event.input_shapes[0]).numel() for event in sorted(events, key=lambda e: e.time_range.start)]
+
+
+def collectives():
+    mine, target = shard([600, 601]), labels(130, 1201)
+    place = {"process_group": dist.group.WORLD, "vocab_start": mine.start}
+    greeting = 56
+    for start in (mine.start, None):
+        with recorded_collectives() as forward:
+            loss = ct.cross_entropy(leaf(randn(130, 1201)[:, mine]), target, **{**place, "vocab_start": start})
+        with recorded_collectives() as backward:
+            loss.backward()
+        assert (forward, backward) == ([greeting, 130 * 8], [])
+    hidden, head = leaf(randn(130, 8)), leaf(randn(1201, 8)[mine])
+    with pytest.MonkeyPatch.context() as patch, recorded_collectives() as sizes:
+        force(patch, "ahead")
+        ct.linear_cross_entropy(hidden, head, target, **place).backward()
+    assert sizes == [greeting, 64 * 8, 64 * 8, 2 * 8, 130 * 8]
+    with recorded_collectives() as sizes:
+        ct.linear_token_stats(hidden, head, target, **place).log_probs.sum().backward()
+    assert sizes == [greeting, 130 * 8, 130 * 8]
+
+
+def memory():
+    world = dist.get_world_size()
+    hidden, head, target = leaf(randn(32, 16)), randn(30000, 16), labels(32, 30000)
+
+    def peak(head, **place):
+        def step():
+            torch.autograd.grad(ct.linear_cross_entropy(hidden, head, target, **place), (hidden, head))
+
+        step()  # the libraries take their own memory once
+        return peak_bytes(step)
+
+    mine = leaf(head[shard([30000 // world] * world)])
+    assert peak(mine, process_group=dist.group.WORLD) < 1.1 * peak(leaf(head)) / world
+
+
+def trouble_on_one_rank():
+    """No counted tokens at all, and then labels that all belong to the first rank."""
+    mine = shard(uneven(37))
+    for target in (labels(4, 37, ignored=1.0), labels(4, 37)):
+        hidden, head = leaf(randn(4, 8)), randn(sum(uneven(37)), 8, scale=0.3)
+        expected = oracle.cross_entropy(hidden.double() @ head.double().t(), target)
+        for loss in (
+            ct.linear_cross_entropy(hidden, leaf(head[mine]), target, process_group=dist.group.WORLD),
+            ct.cross_entropy(hidden @ head[mine].t(), target, process_group=dist.group.WORLD),
+        ):
+            oracle.assert_value(loss, expected)
+            loss.backward()
+            assert hidden.grad.isfinite().all()
+
+
+def disagreements():
+    """Every rank raises the same error, and the next collective still matches."""
+    if DEVICE != "cpu":
+        return "skipped"
+    rank, hidden, head, good = dist.get_rank(), randn(2, 8), randn(5, 8), torch.tensor([0, 3])
+    cases = [
+        ({"target": torch.tensor([0, 10])}, IndexError, "out of bounds"),
+        ({"target": torch.tensor([0, -1])}, IndexError, "out of bounds"),
+        ({"target": torch.tensor([0, (3, 99)[rank]])}, ValueError, "same target"),
+        ({"target": torch.tensor([0, (3, -100)[rank]])}, ValueError, "same target"),
+        ({"vocab_start": 0}, ValueError, "overlap"),
+        ({"vocab_start": 3 * rank}, ValueError, "overlap"),
+        ({"vocab_start": 6 * rank}, ValueError, "gap"),
+        ({"softcap": (None, 30.0)[rank]}, ValueError, "same options"),
+        ({"softcap": (30.0, -1.0)[rank]}, ValueError, "on rank 1: softcap"),
+        ({"weight": torch.ones(5 + rank)}, ValueError, "on rank 1: weight must have shape"),
+        ({"target": (None, good)[rank]}, TypeError, "on rank 0: target"),
+    ]
+    for change, error, message in cases:
+        arguments = {"target": good, "process_group": dist.group.WORLD, **change}
+        with pytest.raises(error, match=message):
+            ct.cross_entropy(hidden @ head.t(), **arguments)
+        with pytest.raises(error, match=message):
+            ct.linear_cross_entropy(hidden, head, **arguments)
+    with pytest.raises(ValueError, match="freeze all shards or none"):
+        ct.linear_cross_entropy(leaf(hidden), head.requires_grad_(rank == 0), good, process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="same tokens"):
+        ct.cross_entropy(randn(1 + rank, 5), good[: 1 + rank], process_group=dist.group.WORLD)
+    check_logits([5, 5])
+
+
+def compiled():
+    mine, hidden, head, target = shard([20, 23]), randn(6, 8), randn(43, 8), labels(6, 43, 0.2)
+
+    def loss_of(hidden, head):
+        place = {"process_group": dist.group.WORLD}
+        return ct.linear_cross_entropy(hidden, head, target, **place) + ct.cross_entropy(
+            hidden @ head.t(), target, **place
+        )
+
+    results = []
+    for function in (loss_of, torch.compile(loss_of, backend="aot_eager", fullgraph=True)):
+        tensors = leaf(hidden), leaf(head[mine])
+        results.append(torch.autograd.grad(function(*tensors), tensors))
+    torch.testing.assert_close(*results)
