@@ -21,6 +21,8 @@ DEFAULT_TOKENS = 8192
 PLATEAU_TOKENS = 32768
 # By default, memory is saved for as long as that costs no more than this share of the estimated speed.
 TOLERATED_SLOWDOWN = 1.02
+# But not less than this share of it, or this many bytes.
+WORTH_SAVING = (0.1, 2**26)
 # A tile that need not have whole rows gains nothing from more logits than this, once it has these many classes.
 AMPLE_LOGITS, AMPLE_CLASSES = 2**26, 16384
 # Classes at a time wherever a slice of the head is cast.
@@ -206,7 +208,7 @@ def backpropagation_seconds(p: Problem, tile: Tile, casts_once: bool, accumulate
 def over_all_tiles(p: Problem, tile: Tile, seconds: float, accumulates: bool) -> float:
     tiles = max(p.tokens / tile.rows, 1) * max(p.classes / tile.columns, 1)
     rounding = accumulates * stream_seconds(p.classes * p.trained * (4 + p.itemsize))
-    return tiles * max(seconds, HOST_SECONDS_PER_TILE) + rounding
+    return max(tiles * seconds, (tiles - 1) * HOST_SECONDS_PER_TILE) + rounding
 
 
 def forward_seconds(p: Problem, strategy: str, casts_once: bool, tile: Tile) -> float:
@@ -231,7 +233,8 @@ def backward_seconds(p: Problem, strategy: str, casts_once: bool, tile: Tile) ->
 def estimated_seconds(p: Problem, plan: Plan) -> float:
     way = p, plan.strategy, plan.casts_once
     expected = plan.backward is not None and plan.strategy != "ahead"
-    return forward_seconds(*way, plan.forward) + (backward_seconds(*way, plan.backward) if expected else 0)  # type: ignore[arg-type]
+    casts = plan.casts_once * (1 + expected) * cast_seconds(p, Tile(1, p.classes), False)
+    return casts + forward_seconds(*way, plan.forward) + (backward_seconds(*way, plan.backward) if expected else 0)  # type: ignore[arg-type]
 
 
 def chunk_sizes(tokens: int, smallest: int) -> list[int]:
@@ -341,7 +344,9 @@ def choose_plan(p: Problem, budget: int | None, strategy: str | None = None) -> 
         plans = [plan for plan in plans if matmuls(p, plan.strategy) == fewest]
     seconds = {plan: estimated_seconds(p, plan) for plan in plans}
     slowest = min(seconds.values()) * (TOLERATED_SLOWDOWN if budget is None else 1)
-    return min((plan for plan in plans if seconds[plan] <= slowest), key=sizes.__getitem__)
+    least = min(sizes[plan] for plan in plans if seconds[plan] <= slowest)
+    most = least + max(WORTH_SAVING[0] * least, WORTH_SAVING[1])
+    return min((plan for plan in plans if sizes[plan] <= most), key=lambda plan: (seconds[plan], sizes[plan]))
 
 
 def rounded_up(tokens: int) -> int:
