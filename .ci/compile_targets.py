@@ -12,43 +12,57 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import crossent_triton as ct
-from crossent_triton.backend import kernels
-from crossent_triton.kernels.arguments import Objective
-from crossent_triton.request import Request, new_records, new_results
+from crossent_triton.kernels.triton_internals import Launcher
+from crossent_triton.linear import fp8
 
 
-def compile_only(target: GPUTarget, compiled: set[str]) -> None:
+def compile_only(target: GPUTarget) -> list[Any]:
+    """From now on a launch only adds its compiled kernel to the list."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 128}),
+            utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 132}),
         )
     )
-    triton.compiler.CompiledKernel.__getitem__ = lambda kernel, grid: lambda *arguments: compiled.add(kernel.hash)
+    compiled: list[Any] = []
+    Launcher.__call__ = lambda self, programs, *arguments: compiled.append(
+        self.kernel.warmup(*arguments, grid=(programs,), **self.options)
+    )
+    return compiled
+
+
+def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
 
 def main(backend: str, arch: str) -> None:
-    compiled: set[str] = set()
-    compile_only(GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64), compiled)
+    compiled = compile_only(GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64))
     labels = torch.zeros(2, dtype=torch.int64)
-
-    def logits(classes: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return torch.zeros(2, classes, dtype=dtype, requires_grad=True)
-
     options: dict[str, Any] = {"softcap": 30.0, "label_smoothing": 0.1, "return_stats": True}
-    ct.cross_entropy(logits(262144), labels).backward()
-    ct.cross_entropy(logits(32001, torch.float16), labels, torch.ones(32001), **options)[0].backward()
-    ct.cross_entropy(logits(10, torch.float32), logits(10)).backward()
-    ct.token_stats(logits(50257), labels, entropy=True).entropy.sum().backward()
-    ct.binary_cross_entropy_with_logits(logits(9), torch.zeros(2, 9), pos_weight=torch.ones(9)).backward()
-    request, like = Request(Objective(-100, 1.0, None, None, 0.0), "mean", True, True, True), torch.zeros(())
-    kernels().merge(
-        new_records(like, 3, 2), new_records(like, 2), labels, request.objective, new_results(like, 2, request)
-    )
-    assert len(compiled) >= 10
-    print(f"{len(compiled)} kernels compiled for {backend} {arch} by Triton {triton.__version__}")
+    ct.cross_entropy(zeros(2, 262144), labels).backward()
+    ct.cross_entropy(zeros(2, 32001, dtype=torch.float16), labels, torch.ones(32001), **options)[0].backward()
+    ct.cross_entropy(zeros(2, 10, dtype=torch.float32), zeros(2, 10)).backward()
+    ct.cross_entropy(zeros(2, 1000), labels).backward()
+    ct.token_stats(zeros(2, 50257), labels, entropy=True).entropy.sum().backward()
+    ct.divergence(zeros(2, 50257), zeros(2, 50257), beta=1.0).backward()
+    ct.binary_cross_entropy_with_logits(zeros(2, 9), torch.zeros(2, 9), pos_weight=torch.ones(9)).backward()
+    head = zeros(2, 64), zeros(3000, 64), labels
+    ct.linear_cross_entropy(*head, softcap=30.0).backward()
+    ct.linear_cross_entropy(*head, label_smoothing=0.1, max_workspace_bytes=90_000).backward()
+    if backend == "cuda" and int(arch) >= 89:
+        fp8.exact_entries = lambda matrix, *rest: compile_extremes(matrix)
+        ct.linear_cross_entropy(*head, backward_dtype=torch.float8_e4m3fn).backward()
+    names = sorted({kernel.name for kernel in compiled})
+    assert len(names) >= 8
+    print(f"Triton {triton.__version__} compiled for {backend} {arch}: {', '.join(names)}")
+
+
+def compile_extremes(matrix: torch.Tensor) -> Any:
+    """Nothing has run, so what that kernel found is no index."""
+    columns = fp8.backend_for(matrix, "matrix").extremes(matrix).zero_()
+    return fp8.picks.Entries(columns, columns.float())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ With CROSSENT_BACKEND=triton and no GPU, some other driver is expected to run th
 """
 
 import os
+import sys
 
 import pytest
 import torch
@@ -41,6 +42,9 @@ def fresh_state():
 
     torch.manual_seed(0)
     latest_upstream.clear()
+    yield
+    if internals := sys.modules.get("crossent_triton.kernels.triton_internals"):
+        internals.launchers.clear()  # they may have been planned with patched constants
 
 
 def record_launches(monkeypatch):

@@ -66,7 +66,7 @@ def token_stats(logits, target, *, ignore_index=-100, **scaling):
     z, counted = scaled(logits, **scaling), target != ignore_index
     log_p = z.log_softmax(-1)
     picked = log_p.gather(-1, (target * counted).long()[..., None])[..., 0]
-    entropy = -(log_p.exp() * log_p.clamp(min=-1e300)).sum(-1)
+    entropy = -(log_p.exp() * log_p.clamp(min=-1e30)).sum(-1)
     floats = (torch.where(counted, each, 0) for each in (picked, z.logsumexp(-1), entropy))
     return *floats, torch.where(counted, logits.argmax(-1), -1)
 

@@ -16,12 +16,14 @@ from ..kernels.arguments import Objective
 from . import saving
 from .call import Call, Scores, Targets, accumulator_dtype, differentiable_fields
 from .options import Request
-from .torch_internals import constant_when_compiling, is_plain_eager, is_transformed, tell_flop_counters
+from .torch_internals import constant_when_compiling, is_plain_eager, is_transformed, flop_counters
 
 # Which of the student's tensors, and then the probabilities, get a gradient.
 Needed = tuple[bool, ...]
 Flat = Sequence[Any]
 SCORES = len(Scores._fields)
+# An operator cannot return None, so a tensor of this shape stands for it.
+NONE = (0,) * 5
 
 
 class Definition(NamedTuple):
@@ -59,12 +61,11 @@ def cut(values: Flat, *lengths: int) -> list[Flat]:
 
 
 def filled(tensors: Flat, like: Tensor) -> tuple[Tensor, ...]:
-    """An operator cannot return None, so an empty boolean tensor stands for it."""
-    return tuple(like.new_empty(0, dtype=torch.bool) if each is None else each for each in tensors)
+    return tuple(like.new_empty(NONE, dtype=torch.float32) if each is None else each for each in tensors)
 
 
 def emptied(tensors: Flat) -> list[Any]:
-    return [None if each.dtype == torch.bool else each for each in tensors]
+    return [None if each is None or (each.dim() == len(NONE) and each.shape[0] == 0) else each for each in tensors]
 
 
 def symbolic_numbers(objective: Objective, like: Tensor) -> list[Tensor | None]:
@@ -130,6 +131,11 @@ class Operator:
         state, dscores = self.definition.state(*rest[:-SCORES]), Scores(*rest[-SCORES:])
         return filled(self.definition.backward(call, state, dscores, needed, False), flat[0])
 
+    def tell_flop_counters(self) -> None:
+        if self.definition.flops is not None:
+            for counter in flop_counters():
+                counter.flop_registry.update(self.flop_formulas())
+
     def flop_formulas(self) -> dict[Any, Callable[..., int]]:
         definition = self.definition
 
@@ -147,8 +153,7 @@ class Operator:
     def traced(self, call: Call, needed: Needed) -> Scores:
         if is_transformed():  # a custom operator would drop forward-mode tangents without a word
             return self.definition.composite(call)
-        if self.definition.flops is not None and not torch.compiler.is_compiling():
-            tell_flop_counters(self.flop_formulas())
+        self.tell_flop_counters()
         numbers = symbolic_numbers(call.objective, call.student[0])
         return Scores(*emptied(self.forward_op(*self.flattened(call, needed, numbers))[:SCORES]))
 
@@ -164,8 +169,7 @@ class Operator:
         call, _, state = self.unflattened((*ctx.saved_tensors, ctx.settings))
         differentiable = differentiable_fields(call.request)
         # A tracing compiler also sends gradients for the outputs that stand for None.
-        dscores = [arriving[i] if i in differentiable else None for i in range(SCORES)]
-        dscores = [None if each is None or each.dtype == torch.bool else each for each in dscores]
+        dscores = emptied([arriving[i] if i in differentiable else None for i in range(SCORES)])
         needed = ctx.needs_input_grad[: self.side_length + 1]
         gradients = self.gradients(call, self.definition.state(*state), Scores(*dscores), needed, eager=False)
         return *gradients, *self.no_gradients, *[None] * len(Objective._fields), None
@@ -175,8 +179,7 @@ class Operator:
             return self.differentiable_gradients(call, dscores, needed)
         if eager and is_plain_eager(dscores):
             return self.definition.backward(call, state, dscores, needed, True)
-        if self.definition.flops is not None and not torch.compiler.is_compiling():
-            tell_flop_counters(self.flop_formulas())
+        self.tell_flop_counters()
         numbers = [each if isinstance(each, Tensor) else None for each in call.objective]
         return emptied(self.backward_op(*self.flattened(call, needed, numbers, *state, *dscores)))
 

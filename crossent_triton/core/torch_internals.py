@@ -76,9 +76,9 @@ def scaled_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return torch._scaled_mm(a, b, one, one, out_dtype=dtype, use_fast_accum=False)
 
 
-def tell_flop_counters(formulas: dict[Any, Callable[..., int]]) -> None:
-    """Registering a formula would import Triton, and a `FlopCounterMode` copies the registry when it is made."""
-    if "torch.utils.flop_counter" in sys.modules:
-        for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
-            if isinstance(counter := getattr(mode, "counter", None), torch.utils.flop_counter.FlopCounterMode):
-                counter.flop_registry.update(formulas)
+def flop_counters() -> list[Any]:
+    """The active `FlopCounterMode`s. Registering a formula for all would import Triton, and each copies the registry."""
+    if torch.compiler.is_compiling() or "torch.utils.flop_counter" not in sys.modules:
+        return []
+    counters = [getattr(mode, "counter", None) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()]
+    return [each for each in counters if isinstance(each, torch.utils.flop_counter.FlopCounterMode)]

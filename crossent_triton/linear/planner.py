@@ -323,13 +323,10 @@ def least_workspace(p: Problem) -> int:
 @functools.lru_cache(maxsize=4096)
 def choose_plan(p: Problem, budget: int | None, strategy: str | None = None) -> Plan:
     """The fastest plan within `budget`. Without one, the smallest that is nearly as fast as the default allows."""
-    limit, strategies = (
-        default_budget(p) if budget is None else budget,
-        [strategy] if strategy else possible_strategies(p),
-    )
-    plateau = budget is None and p.tokens >= PLATEAU_TOKENS
-    if plateau:
-        p, strategies = p._replace(tokens=PLATEAU_TOKENS), [name for name in strategies if name != "keep"]
+    strategies = [strategy] if strategy else possible_strategies(p)
+    if plateau := budget is None and p.tokens >= PLATEAU_TOKENS:
+        p, strategies = p._replace(tokens=PLATEAU_TOKENS, all_tokens=0), [name for name in strategies if name != "keep"]
+    limit = default_budget(p) if budget is None else budget
     sizes = {
         plan: workspace_bytes(p, plan)
         for plan in candidates(p, limit, strategies, PLATEAU_TOKENS if plateau else float("inf"))

@@ -46,6 +46,8 @@ def forward_statistics(route: Library | Epilogue, found: Rows, results: PerToken
 def forward_ahead(route: Library | Epilogue, found: Rows, results: PerToken, sums: Head, made_at: Tensor) -> None:
     """Also sums the gradients, as if every token's loss had the upstream gradient `made_at`."""
     tiles = route.tiles
+    for name in present(sums, BY_TOKEN):
+        getattr(sums, name)[tiles.tokens.count :] = 0  # a traced call has rows for ignored tokens too
     sums = sliced(sliced(sums, BY_CLASS, columns := slice(0, tiles.classes)), BY_TOKEN, slice(0, tiles.tokens.count))
     for rows in tiles.row_spans():
         chunk = tiles.chunk(rows)

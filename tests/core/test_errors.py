@@ -43,6 +43,16 @@ BAD_LABELS = [8, -1, 2**32 + 1]
         ({"normalizer": torch.ones(2)}, ValueError, "normalizer"),
         ({"normalizer": 3, "reduction": "sum"}, ValueError, "normalizer"),
         ({"vocab_start": 0}, ValueError, "process_group"),
+        ({"process_group": "tp"}, TypeError, "process_group must be a ProcessGroup"),
+        *[({name: None}, TypeError, name) for name in ("z_loss", "label_smoothing", "logit_scale", "ignore_index")],
+        ({"softcap": 1e39}, ValueError, "softcap"),
+        ({"softcap": 1e25, "logit_scale": 1e-25}, ValueError, "logit_scale, softcap"),
+        ({"softcap": [30.0]}, TypeError, "softcap"),
+        ({"reduction": None}, ValueError, "reduction"),
+        ({"inplace": "no"}, TypeError, "inplace"),
+        ({"input": torch.zeros(4, 8).to_sparse()}, TypeError, "input must be a dense"),
+        ({"token_weight": torch.ones(3)}, ValueError, "token_weight"),
+        ({"token_weight": torch.ones(4, requires_grad=True)}, ValueError, "token_weight gets no gradient"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
@@ -60,12 +70,85 @@ def test_cross_entropy_arguments(change, error, message):
         ({"target": torch.zeros(4, 7)}, ValueError, "target of probabilities"),
         ({"logits_dtype": torch.bfloat16}, ValueError, "logits_dtype"),
         ({"max_workspace_bytes": 100}, ValueError, r"at least \d+"),
+        *[({"max_workspace_bytes": each}, TypeError, "max_workspace_bytes") for each in (math.inf, math.nan, "1GB")],
+        ({"shift": -1}, ValueError, "shift"),
+        ({"shift": 1.5}, TypeError, "shift"),
+        ({"shift": 1, "target": torch.zeros(4, 8)}, ValueError, "shift"),
+        ({"linear_weight": torch.zeros(0)}, ValueError, "ZeRO-3.*LinearCrossEntropyLoss"),
+        ({"vocab_size": 9}, ValueError, "vocab_size"),
+        ({"vocab_size": 0}, ValueError, "vocab_size"),
+        ({"vocab_size": 5, "weight": torch.ones(8)}, ValueError, r"weight must have shape \[5\]"),
+        ({"backward_dtype": torch.bfloat16}, ValueError, "backward_dtype"),
+        ({"options": {"chunk": 4}}, TypeError, "options"),
+        ({"reduction": None}, ValueError, "reduction"),
     ],
 )
 def test_linear_arguments(change, error, message):
     arguments = {"input": torch.zeros(4, 3), "linear_weight": torch.zeros(8, 3), "target": torch.zeros(4).long()}
     with pytest.raises(error, match=message):
         ct.linear_cross_entropy(**{**arguments, **change})
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"beta": 1.5}, ValueError, "beta"),
+        ({"beta": -0.1}, ValueError, "beta"),
+        ({"temperature": torch.ones(4)}, TypeError, "temperature"),
+        ({"mask": torch.ones(4)}, TypeError, "mask"),
+        ({"mask": torch.ones(3, dtype=torch.bool)}, ValueError, "mask"),
+        ({"target_weight": 0.5}, ValueError, "target_weight needs a target"),
+        ({"target": torch.zeros(4, 8)}, TypeError, "class indices"),
+        ({"target": torch.full((4,), 8)}, IndexError, "out of bounds"),
+        ({"teacher_softcap": 0}, ValueError, "teacher_softcap"),
+    ],
+)
+def test_divergence_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        ct.divergence(torch.zeros(4, 8), torch.zeros(4, 8), **change)
+    with pytest.raises(error, match=message):
+        ct.linear_divergence(torch.zeros(4, 3), torch.zeros(8, 3), torch.zeros(4, 5), torch.zeros(8, 5), **change)
+
+
+def test_teachers_of_the_wrong_shape():
+    hidden, head = torch.zeros(4, 3), torch.zeros(8, 3)
+    with pytest.raises(ValueError, match="teacher_logits"):
+        ct.divergence(torch.zeros(4, 8), torch.zeros(4, 9))
+    with pytest.raises(ValueError, match="pass vocab_size"):
+        ct.linear_divergence(hidden, head, hidden, torch.zeros(9, 3))
+    with pytest.raises(ValueError, match="teacher_weight has only 6"):
+        ct.linear_divergence(hidden, head, hidden, head[:6], vocab_size=7)
+    with pytest.raises(ValueError, match="teacher_input"):
+        ct.linear_divergence(hidden, head, hidden[:3], head)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"target": torch.tensor([[0, -1]] * 2)}, IndexError, "out of bounds"),
+        ({"target": torch.tensor([[0, 8]] * 2)}, IndexError, "out of bounds"),
+        ({"support": torch.tensor([[0, -2]] * 2)}, IndexError, "support"),
+        ({"support": torch.zeros(2, dtype=torch.int64)}, ValueError, "support"),
+        ({"temperature": torch.tensor([1.0, 0.0])}, ValueError, "temperature"),
+        ({"temperature": torch.ones(3)}, ValueError, "temperature"),
+        ({"temperature": torch.ones(2, requires_grad=True)}, ValueError, "temperature gets no gradient"),
+    ],
+)
+def test_token_stats_arguments(change, error, message):
+    arguments = {"target": torch.zeros(2, dtype=torch.int64), **change}
+    with pytest.raises(error, match=message):
+        ct.token_stats(torch.zeros(2, 8), **arguments)
+    with pytest.raises(error, match=message):
+        ct.linear_token_stats(torch.zeros(2, 3), torch.zeros(8, 3), **arguments)
+
+
+def test_modules_refuse_when_they_are_made():
+    for change in ({"shift": -1}, {"max_workspace_bytes": "1GB"}, {"process_group": "tp"}, {"z_loss": None}, {"vocab_size": 9}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(change))):
+            ct.LinearCrossEntropyLoss(3, 8, **change)
+    with pytest.raises(ValueError, match="normalizer"):
+        ct.CrossEntropyLoss(reduction="sum", normalizer=torch.ones(()))
 
 
 def test_other_arguments(monkeypatch):
@@ -102,7 +185,7 @@ def test_bad_label_on_the_cpu(label, choice, monkeypatch):
 
 
 @on_cpu
-@pytest.mark.parametrize(("classes", "label"), [*((8, label) for label in BAD_LABELS), (1001, 1001), (1001, 2**32 + 1)])
+@pytest.mark.parametrize(("classes", "label"), [*((8, label) for label in BAD_LABELS), (1101, 1101), (1101, 2**32 + 1)])
 def test_bad_label_inside_the_kernel(classes, label, monkeypatch, launches):
     """As on a GPU, where the host does not look. The interpreter skips asserts, which leaves the NaN behind them."""
     monkeypatch.setattr(checks, "check_label_range", lambda *arguments: None)
@@ -125,4 +208,4 @@ def test_bad_label_on_a_gpu():
         "import torch, crossent_triton as c; c.cross_entropy(torch.zeros(1, 8).cuda(), torch.tensor([8]).cuda()).item()"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode and "neither a class index" in result.stdout + result.stderr
+    assert result.returncode and 1 <= (result.stdout + result.stderr).count("neither a class index") <= 3

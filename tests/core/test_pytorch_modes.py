@@ -1,5 +1,6 @@
 """Being a good citizen of PyTorch: compilation, transforms, autocast, meta tensors, streams and graphs."""
 
+import re
 import subprocess
 import sys
 
@@ -17,7 +18,13 @@ import crossent_triton as ct
 from .. import oracle
 from ..oracle import DEVICE, labels, leaf, randn, tensor
 
-V, H = 1001, 16
+V, H = 1101, 16
+
+
+def near(target):
+    return torch.arange(3, device=target.device)
+
+
 # Each takes hidden states, a head and labels.
 LOSSES = {
     "cross_entropy": lambda h, w, t: ct.cross_entropy(h @ w.t(), t, softcap=30.0, label_smoothing=0.1),
@@ -32,6 +39,9 @@ LOSSES = {
     "linear": lambda h, w, t: ct.linear_cross_entropy(h, w, t, linear_bias=w[:, 0], shift=True),
     "linear_none": lambda h, w, t: ct.linear_cross_entropy(h, w, t, reduction="none").square().sum(),
     "linear_frozen": lambda h, w, t: ct.linear_token_stats(h, w.detach(), t).log_probs.square().sum() + w.sum(),
+    "support": lambda h, w, t: ct.token_stats(h @ w.t(), t, support=t[:, None].clamp(min=0) % 9 + near(t)).log_probs.sum(),
+    "divergence": lambda h, w, t: ct.divergence(h @ w.t(), h.flip(0) @ w.t(), beta=0.5, target=t, target_weight=0.5),
+    "linear_divergence": lambda h, w, t: ct.linear_divergence(h, w, h.flip(0), w, mask=t >= 0, temperature=2.0),
     "linear_budget": lambda h, w, t: ct.linear_cross_entropy(h, w, t, max_workspace_bytes=150_000),
 }
 each_loss = pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES)
@@ -114,7 +124,7 @@ def test_compiled_code_has_no_copy_and_takes_any_normalizer(launches):
         oracle.assert_gradient(gradient, (logits.double().softmax(2) - F.one_hot(target, V)) / count)
 
     _, sources = run_and_get_code(run, 3, 5)
-    assert len(sources) == 2 and not any("empty_strided_" + DEVICE + "(" in source for source in sources)
+    assert len(sources) == 2 and not any(re.search(r"empty_strided_\w+\(\([^)]", source) for source in sources)
     with torch.compiler.set_stance("fail_on_recompile"):
         run(4, 9)
 
@@ -218,8 +228,10 @@ def test_transforms_are_right_or_raise():
         torch.testing.assert_close(
             *(forward_ad.unpack_dual(f(dual, target)) for f in (ct.cross_entropy, F.cross_entropy))
         )
+        tangents = [forward_ad.unpack_dual(f(dual, target)[1]).tangent for f in (ct.token_stats, oracle.token_stats)]
+        torch.testing.assert_close(*tangents)
         with pytest.raises(NotImplementedError, match="forward-mode"):
-            ct.token_stats(dual, target)
+            ct.divergence(dual, tangent)
         with pytest.raises(NotImplementedError, match="forward-mode"):
             ct.linear_cross_entropy(dual, randn(V, V), target)
 

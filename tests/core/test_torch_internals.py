@@ -76,8 +76,9 @@ def test_scaled_matmul():
     assert product.shape == (16, 16) and product.dtype == torch.float32
 
 
-def test_tell_flop_counters():
+def test_flop_counters():
     with FlopCounterMode(display=False) as counter:
-        internals.tell_flop_counters({torch.ops.aten.sin: lambda *arguments, **named: 7})
+        assert internals.flop_counters() == [counter]
+        counter.flop_registry[torch.ops.aten.sin] = lambda *arguments, out_val: 7
         torch.ones(1).sin()
-    assert counter.get_total_flops() == 7
+    assert counter.get_total_flops() == 7 and internals.flop_counters() == []

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import LinearCrossEntropyLoss, linear_cross_entropy, linear_token_stats
-from crossent_triton.linear import tokens
+from crossent_triton.linear import planner, tokens
+from crossent_triton.linear.functional import Head, score_head
 
 from .. import oracle
 from ..oracle import DEVICE, HALVES, labels, leaf, randn, relative_error
@@ -70,7 +71,7 @@ def test_every_pair_of_options(strategy, pair):
 
 @pytest.mark.parametrize("ignored", [0.0, 0.3])
 def test_wide_rows(strategy, monkeypatch, ignored):
-    """The kernel that holds a row, with the gradient written over it."""
+    """The row kernel, with the gradient written over the logits."""
     force(monkeypatch, strategy, columns=20032)
     check(*operands(tokens=(7,), classes=40003, ignored=ignored), reduction="sum")
 
@@ -171,11 +172,97 @@ def test_fp16_neither_overflows_nor_underflows(strategy):
     assert all(relative_error(a, b) < 1e-3 for a, b in zip(ours, exact, strict=True))
 
 
-def test_fp32_logits_keep_log_probabilities_exact(strategy):
-    hidden, head, bias, target = operands(dtype=torch.bfloat16)
-    expected = oracle.token_stats(F.linear(hidden.double(), head.double(), bias.double()), target)[0]
-    options = {"linear_bias": bias, "logits_dtype": torch.float32}
-    oracle.assert_value(linear_token_stats(leaf(hidden), head, target, **options).log_probs, expected)
+@pytest.mark.parametrize("dtype", HALVES)
+def test_logits_are_rounded_only_on_request(strategy, dtype):
+    hidden, head, bias, target = operands(dtype=dtype)
+    logits = F.linear(hidden.double(), head.double(), bias.double())
+    for logits_dtype, tolerance in ((None, 1e-5), (torch.float32, 1e-5), (dtype, 1e-3)):
+        stats = linear_token_stats(leaf(hidden), head, target, linear_bias=bias, logits_dtype=logits_dtype)
+        expected = oracle.token_stats(logits.to(logits_dtype or torch.float64).double(), target)[0]
+        assert relative_error(stats.log_probs, expected) < tolerance / 10
+
+
+def test_a_confident_token_on_the_library_route(strategy):
+    hidden, head, bias, _ = operands(tokens=(2,))
+    bias[7] = F.linear(hidden, head, bias)[0].logsumexp(0) - hidden[0] @ head[7] + 11.5
+    ours = gradients(linear_cross_entropy, (hidden[:1], head, bias), target := oracle.tensor([7]))
+    exact = gradients(oracle.linear_cross_entropy, [each.double() for each in (hidden[:1], head, bias)], target)
+    assert exact[0] < 2e-5 and all(relative_error(a, b) < 1e-3 for a, b in zip(ours, exact, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_vocab_size_never_reads_the_padding(strategy, dtype):
+    hidden, head, bias, target = operands(dtype=dtype)
+    padded = hidden, F.pad(head, (0, 0, 0, 53), value=math.nan), F.pad(bias, (0, 53), value=math.nan)
+    options = {"weight": randn(V).abs()}
+    ours, expected = gradients(linear_cross_entropy, padded, target, vocab_size=V, **options), gradients(linear_cross_entropy, (hidden, head, bias), target, **options)
+    assert all(torch.equal(a[: len(b)] if b.dim() else a, b) for a, b in zip(ours, expected, strict=True))
+    assert not ours[2][V:].any() and not ours[3][V:].any()
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_shift_counts_positions_and_moves_what_describes_the_target(count):
+    hidden, head, _, target = operands(tokens=(2, 5), ignored=0)
+    weights, temperature, support = randn(2, 5), randn(2, 5).abs() + 0.5, torch.stack([target, target * 0], -1)
+    logits, padding = F.linear(hidden.double(), head.double())[:, :-count], (0, count)
+    loss = linear_cross_entropy(hidden, head, target, shift=count, token_weight=weights, reduction="none")
+    expected = -oracle.token_stats(logits, target[:, count:])[0] * weights[:, count:]
+    oracle.assert_value(loss, F.pad(expected, padding))
+    stats = linear_token_stats(hidden, head, target, shift=count, temperature=temperature, support=support)
+    expected = oracle.picked_log_probs(logits, target[:, count:, None], support[:, count:], temperature=temperature[:, count:])
+    oracle.assert_value(stats.log_probs, F.pad(expected[..., 0], padding))
+    assert not linear_cross_entropy(hidden, head, target, shift=count + 5, reduction="none").any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_several_targets_on_the_library_route(strategy, dtype):
+    hidden, head, _, _ = operands(dtype=dtype)
+    target, temperature, upstream = labels((N, 4), V, 0.4), randn(N).abs() / 4 + 0.2, randn(N, 4)
+    ours, exact = (leaf(hidden), leaf(head)), (oracle.double(hidden), oracle.double(head))
+    log_probs = linear_token_stats(*ours, target, temperature=temperature).log_probs
+    oracle.assert_value(log_probs, expected := oracle.picked_log_probs(F.linear(*exact), target, temperature=temperature))
+    found = zip(torch.autograd.grad(log_probs, ours, upstream), torch.autograd.grad(expected, exact, upstream.double()), strict=True)
+    assert all(relative_error(a, b) < (1e-5 if dtype == torch.float32 else 1e-3) for a, b in found)
+
+
+def test_an_adapter_on_a_frozen_head_and_trls_statistics(strategy):
+    hidden, head, _, target = operands()
+    tensors = hidden, randn(N, 4), randn(V, 4, scale=0.3)
+    ours, exact = [leaf(each) for each in tensors], [oracle.double(each) for each in tensors]
+    scores = score_head(Head(ours[0], head, None, *ours[1:]), target, softcap=9.0, return_stats=True, mean_logit=True, log_sum_sq_probs=True)
+    z = oracle.scaled(exact[0] @ head.double().t() + exact[1] @ exact[2].t(), softcap=9.0)
+    oracle.assert_value(scores.mean_logit, z.mean(1) * (target >= 0))
+    oracle.assert_value(scores.log_sum_sq_probs, z.softmax(1).square().sum(1).log() * (target >= 0))
+    found = zip(torch.autograd.grad(scores.loss, ours), torch.autograd.grad(F.cross_entropy(z, target), exact), strict=True)
+    assert all(relative_error(a, b) < 1e-5 for a, b in found)
+
+
+def test_pytorchs_own_spelling_of_the_defaults():
+    hidden, head, _, target = operands()
+    options = torch.nn.LinearCrossEntropyOptions() if hasattr(torch.nn, "LinearCrossEntropyOptions") else None
+    expected = oracle.linear_cross_entropy(hidden.double(), head.double(), target)
+    oracle.assert_value(linear_cross_entropy(hidden, head, target, ignore_index=None, options=options), expected)
+    module = LinearCrossEntropyLoss(H, V + 5, ignore_index=None, options=options, vocab_size=V, device=DEVICE)
+    module.linear.weight.data[:V] = head
+    oracle.assert_value(module(hidden, target, token_weight=torch.full_like(target, 2)), 2 * expected)
+
+
+def test_more_tiles_than_are_merged_at_once(monkeypatch):
+    force(monkeypatch, "recompute", columns=64)
+    check(*operands(tokens=(9,), classes=64 * 33 + 1), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_head_cast_once(strategy, smoothing, monkeypatch):
+    hidden, head, bias, target = operands()
+    results, choose = [], planner.choose_plan
+    for casts_once in (False, True):
+        monkeypatch.setattr(planner, "choose_plan", lambda *given, once=casts_once: choose(*given)._replace(casts_once=once))
+        with torch.autocast(DEVICE, torch.bfloat16), torch.profiler.profile(record_shapes=True) as recorded:
+            results.append(gradients(linear_cross_entropy, (hidden, head, bias), target, label_smoothing=smoothing))
+        cast = [event.input_shapes[0] for event in recorded.events() if event.name == "aten::_to_copy"]
+        assert not casts_once or [V, H] in cast
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.parametrize("with_bias", [False, True])

@@ -13,7 +13,7 @@ from .. import oracle
 from ..oracle import DEVICE, DTYPES, HALVES, check_cross_entropy, labels, leaf, randn, tensor
 
 pytestmark = pytest.mark.usefixtures("backend")
-NARROW, WIDE = 37, 1001
+NARROW, WIDE = 37, 1101
 both_widths = pytest.mark.parametrize("classes", [NARROW, WIDE])
 
 
@@ -34,13 +34,13 @@ def test_worked_examples(probabilities, label, expected):
         (5, 1, torch.float32),  # nothing to choose between
         (300, 10, torch.bfloat16),  # a thread a row, and a ragged last program
         (70, 128, torch.float16),  # narrow, in vectors
-        (9, 512, torch.float32),  # the widest that share a program
-        (9, 513, torch.bfloat16),  # the narrowest that do not
-        (3, 32000, torch.float16),  # the smallest cluster
+        (9, 513, torch.bfloat16),  # the narrowest that speculate
+        (9, 1024, torch.float32),  # the widest that share a program
+        (9, 1025, torch.bfloat16),  # the narrowest that do not
+        (3, 32000, torch.float16),  # aligned
         (9, 50257, torch.bfloat16),  # odd: the rows start at every offset from a boundary
-        (3, 151936, torch.float32),  # the most that a cluster holds
-        (3, 262144, torch.bfloat16),  # partly read twice
-        (2, 1048583, torch.bfloat16),  # many steps
+        (3, 151936, torch.float32),
+        (2, 1048583, torch.bfloat16),  # more parts than a poll has threads, so each takes several steps
     ],
 )
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -86,6 +86,17 @@ def test_module_and_other_label_dtypes(classes):
         oracle.assert_value(module(logits, target.to(dtype)), expected)
     oracle.assert_value(module(logits, target, normalizer=weight[target].sum() * 2), expected / 2)
     assert list(module.state_dict()) == ["weight"]
+
+
+@both_widths
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "z_loss": 0.01}, {"label_smoothing": 0.1}], ids=str)
+def test_token_weights_of_either_sign(classes, options):
+    target, weights = labels((2, 3), classes, 0.3), randn(2, 3)
+    check_cross_entropy(randn(2, classes, 3), target, randn(classes).abs(), token_weight=weights, **options)
+    check_cross_entropy(randn(2, classes, 3), randn(2, classes, 3).softmax(1), token_weight=weights > 0, **options)
+    logits = randn(2, classes, 3)
+    expected = oracle.cross_entropy(logits.double(), target, token_weight=weights)
+    oracle.assert_value(CrossEntropyLoss()(logits, target, token_weight=weights), expected)
 
 
 def test_numpy_numbers_as_options():
@@ -219,7 +230,7 @@ def test_row_offsets_past_32_bits(reduction):
 
 
 @pytest.mark.parametrize(
-    "shape", [(NARROW,), (WIDE,), (2, NARROW, 5), (2, 3, 17, 9), (2, 150, 3, 2), (2, 600, 3), (2, 4, 3, 2, 5)], ids=str
+    "shape", [(NARROW,), (WIDE,), (2, NARROW, 5), (2, 3, 17, 9), (2, 150, 3, 2), (2, 1100, 3), (2, 4, 3, 2, 5)], ids=str
 )
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_shapes(shape, reduction):

@@ -37,7 +37,7 @@ OPTIONS = st.fixed_dictionaries(
         "z_loss": st.just(0.01),
     },
 )
-CLASSES = st.one_of(st.integers(1, 40), st.integers(500, 530), st.integers(513, 9000), st.integers(9000, 80000))
+CLASSES = st.one_of(st.integers(1, 40), st.integers(500, 1040), st.integers(1025, 9000), st.integers(9000, 80000))
 
 
 @st.composite
@@ -74,7 +74,7 @@ def test_cross_entropy(data, classes, dtype, options, seed):
     oracle.check_cross_entropy(logits, target, weight, upstream=upstream, inplace=inplace, floor=floor, **options)
 
 
-@given(data=st.data(), classes=st.sampled_from([3, 600]), smoothing=st.sampled_from([0.0, 0.1]))
+@given(data=st.data(), classes=st.sampled_from([3, 1200]), smoothing=st.sampled_from([0.0, 0.1]))
 def test_special_values(data, classes, smoothing):
     logits, weight = randn(3, classes), oracle.tensor([0.0, 1.0, 2.0] * (classes // 3))
     places = st.tuples(

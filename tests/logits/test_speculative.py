@@ -1,21 +1,26 @@
 """Whatever the upstream gradient is, and whatever it was before: the guess must never show."""
 
 import gc
+import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from crossent_triton import cross_entropy
-from crossent_triton.kernels import tiling, triton_internals
+from crossent_triton import cross_entropy, divergence
+from crossent_triton.core.backend import kernels
+from crossent_triton.kernels import speculation, tiling, triton_internals
+from crossent_triton.kernels.row import board
 
 from .. import oracle
+from ..conftest import INTERPRETED
 from ..oracle import check_cross_entropy, labels, leaf, randn
 
 pytestmark = pytest.mark.usefixtures("launches")
-V = 1001
+V = 1101
 
 
 def gradient_at(upstream, logits, target, **options):
@@ -52,11 +57,86 @@ def test_two_losses_in_one_graph_after_another_upstream():
         oracle.assert_gradient(b.grad, exact_b.grad)
 
 
-@pytest.mark.parametrize("classes", [V, 40003])
+@pytest.mark.parametrize("classes", [600, V, 40003])
 def test_a_missed_guess_redoes_every_row(classes, monkeypatch):
     monkeypatch.setattr(tiling, "verifying_programs", lambda warps, machine: 2)
-    triton_internals.launchers.clear()
     check_cross_entropy(randn(5, classes), labels(5, classes), upstream=0.3)
+
+
+@pytest.fixture
+def reversed_programs(monkeypatch):
+    """Every program that waits does so for one that has not started. An emulator is told so by its environment."""
+    monkeypatch.setenv("PTXRUN_ORDER", "reverse")
+    if INTERPRETED:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        forwards = builder.set_grid_idx
+        monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z: forwards(builder.grid_dim[0] - 1 - x, y, z))
+
+
+def step_and_state(monkeypatch, loss_of, logits):
+    """With a right guess. Also returns whether forward marked its speculation as failed, and what it had written."""
+    launches, seen = kernels(), []
+    monkeypatch.setattr(launches, "Speculation", lambda *fields: seen.append(fields[0]) or speculation.Speculation(*fields))
+    loss = loss_of(logits := leaf(logits))
+    failed, written = seen[-1][speculation.FAILED.value].item() != 0, loss.grad_fn.unverified[0].clone()
+    return (loss.detach(), *torch.autograd.grad(loss, logits)), failed, written
+
+
+WAITING = {
+    "labels": lambda x: cross_entropy(x, torch.tensor([5, -100, 39000, 7], device=x.device), label_smoothing=0.1),
+    "probabilities": lambda x: cross_entropy(x, x.detach().flip(0).softmax(1)),
+    "mixture": lambda x: divergence(x, x.flip(0), beta=0.5),
+}
+
+
+@pytest.mark.parametrize("loss_of", WAITING.values(), ids=WAITING)
+@pytest.mark.parametrize("trouble", ["no patience and no lag", "reverse order"])
+def test_a_wait_that_gives_up_changes_no_bit(loss_of, trouble, monkeypatch, request):
+    logits = randn(4, 40003)
+    expected, failed, written = step_and_state(monkeypatch, loss_of, logits)
+    assert torch.equal(written, expected[1]) != failed and (not failed or "PTXRUN_ORDER" in os.environ)
+    if trouble == "reverse order":
+        request.getfixturevalue("reversed_programs")
+    else:
+        monkeypatch.setattr(tiling, "lag_of", lambda *arguments: 0)
+    monkeypatch.setattr(tiling, "PATIENCE", 3 if trouble == "reverse order" else 0)
+    triton_internals.launchers.clear()
+    found, failed, written = step_and_state(monkeypatch, loss_of, logits)
+    assert all(map(torch.equal, found, expected))
+    assert oracle.DEVICE == "cuda" or (failed and not torch.equal(written, expected[1]))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="counts the interpreter's calls")
+def test_after_one_program_gives_up_no_other_waits(reversed_programs, monkeypatch):
+    polls, poll = [], board.poll
+    monkeypatch.setattr(board, "poll", lambda *arguments: polls.append(1) or poll(*arguments))
+    monkeypatch.setattr(tiling, "PATIENCE", 200)
+    cross_entropy(leaf(randn(8, 40003)), labels(8, 40003))
+    assert 200 < len(polls) < 300
+
+
+def test_a_board_never_shows_an_earlier_call(reversed_programs, monkeypatch):
+    """The allocator hands out the same memory again."""
+    monkeypatch.setattr(tiling, "PATIENCE", 3)
+    board_memory, empty = {}, torch.Tensor.new_empty
+
+    def reused(tensor, size, **options):
+        return board_memory.setdefault(size, empty(tensor, size, **options).zero_()) if options.get("dtype") == torch.int64 else empty(tensor, size, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", reused)
+    for _ in range(2):
+        check_cross_entropy(randn(4, 40003), labels(4, 40003))
+    assert board_memory
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter is not thread-safe")
+def test_threads_with_different_upstream_gradients():
+    logits, target, upstreams = randn(3, V), labels(3, V), [0.5, 2.0, 0.5, 3.0] * 4
+    expected = {upstream: gradient_at(upstream, logits, target)[1] for upstream in set(upstreams)}
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda upstream: gradient_at(upstream, logits, target)[1], upstreams)
+    assert all(torch.equal(each, expected[upstream]) for each, upstream in zip(found, upstreams, strict=True))
 
 
 def test_upstream_gradient_off_alignment():

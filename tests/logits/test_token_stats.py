@@ -28,7 +28,7 @@ def check(logits, target, differentiated=(0, 1, 2), **options):
 
 
 @pytest.mark.headline
-@pytest.mark.parametrize("shape", [(2, 9, 37), (2, 3, 1001), (3, 70001)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 9, 37), (2, 3, 1101), (3, 70001)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "logit_scale": 2.0, "softcap": 5.0}], ids=str)
 def test_values_and_gradients(shape, options):
     check(randn(*shape, dtype=torch.bfloat16), labels(shape[:-1], shape[-1], 0.3), **options)
@@ -36,15 +36,15 @@ def test_values_and_gradients(shape, options):
 
 @pytest.mark.parametrize("field", range(3))
 def test_each_field_differentiated_alone(field):
-    check(randn(2, 4, 1001)[:, :-1], labels((2, 3), 1001), (field,))
+    check(randn(2, 4, 1101)[:, :-1], labels((2, 3), 1101), (field,))
 
 
 def test_fields_not_asked_for_are_none():
-    stats = token_stats(randn(1001), tensor(3))
+    stats = token_stats(randn(1101), tensor(3))
     assert stats.entropy is None and stats.argmax is None and stats.log_probs.shape == ()
 
 
-@pytest.mark.parametrize("classes", [4, 1001])
+@pytest.mark.parametrize("classes", [4, 1101])
 def test_entropy_with_impossible_classes(classes):
     logits = torch.full((1, classes), -math.inf, device=DEVICE)
     logits[0, :3] = 2.0

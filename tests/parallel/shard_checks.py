@@ -268,6 +268,7 @@ def disagreements():
         ct.linear_cross_entropy(leaf(hidden), head.requires_grad_(rank == 0), good, process_group=dist.group.WORLD)
     with pytest.raises(ValueError, match="same tokens"):
         ct.cross_entropy(randn(1 + rank, 5), good[: 1 + rank], process_group=dist.group.WORLD)
+    torch.manual_seed(0)
     check_logits([5, 5])
 
 

@@ -1,0 +1,107 @@
+"""What the head does at real shapes, with no GPU and no memory: its sm_90 machine code, launches and peak memory."""
+
+import re
+import subprocess
+import tempfile
+import weakref
+from collections import Counter
+from typing import Any
+
+import pytest
+from compile_targets import GPUTarget, Launcher, compile_only, ct, torch, triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from crossent_triton.core.call import Call, Head, Scores, Targets
+from crossent_triton.core.options import check_options
+from crossent_triton.linear import operator, precision, tokens
+from tests.linear.plans import force
+
+SHAPES = [(4096, 128256), (2304, 256000), (2048, 128256), (896, 151936), (768, 50257), (640, 262144)]
+OPTIONS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "bias": {"linear_bias": torch.zeros(512, dtype=torch.bfloat16)},
+    "softcap": {"softcap": 30.0},
+    "temperatures": {"temperature": torch.ones(2)},
+    "entropy": {"entropy": True},
+    "argmax": {"argmax": True},
+}
+OPTIONS["all"] = {name: value for each in OPTIONS.values() for name, value in each.items()}
+SHARED_MEMORY = 227 * 1024
+
+
+def registers_and_stack(kernel: Any) -> tuple[int, ...]:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+
+
+def check_machine_code(compiled: list[Any]) -> None:
+    """The main loop is asynchronous matmuls fed by TMA, in one loop with the epilogue, and nothing spills."""
+    failures = []
+    for hidden, (wgmmas, resident) in {4096: (4, 1), 2048: (4, 1), 896: (8, 2)}.items():
+        for name, options in OPTIONS.items():
+            compiled.clear()
+            operands = [torch.zeros(rows, hidden, dtype=torch.bfloat16, requires_grad=True) for rows in (2, 512)]
+            ct.linear_token_stats(*operands, torch.zeros(2).long(), **options).log_probs.sum().backward()
+            if name in ("plain", "all"):  # forward stores nothing, and backward stores the gradient itself
+                with pytest.MonkeyPatch.context() as patch:
+                    force(patch, "recompute", columns=512)
+                    ct.linear_token_stats(*operands, torch.zeros(2).long(), **options).log_probs.sum().backward()
+            for kernel in {each.hash: each for each in compiled if each.name == "head_kernel"}.values():
+                ptx, (registers, stack) = kernel.asm["ptx"], registers_and_stack(kernel)
+                found = ptx.count("wgmma.mma_async"), ptx.count("cp.async.bulk.tensor"), kernel.asm["ttgir"].count("scf.for")
+                print(f"H={hidden} {name}: wgmma, TMA and loops {found}, {registers} registers, stack {stack}, shared {kernel.metadata.shared}")
+                fits = resident * (kernel.metadata.shared + 1024) <= SHARED_MEMORY + 1024
+                failures += [(hidden, name)] * (found[0] != wgmmas or not found[1] or found[2] != 1 or stack > 0 or not fits)
+    assert not failures, failures
+
+
+class Allocations(TorchDispatchMode):
+    """The peak of the storages that operators have made, and how many library matmuls there were."""
+
+    def __init__(self, *given: torch.Tensor) -> None:
+        super().__init__()
+        self.given, self.live, self.peak, self.matmuls = {id(each.untyped_storage()) for each in given}, {}, 0, 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.matmuls += 1
+            return options["out"]
+        result = function(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor) and id(storage := result.untyped_storage()) not in self.given:
+            self.live.setdefault(id(storage), (weakref.ref(storage, lambda _, key=id(storage): self.live.pop(key)), storage.nbytes()))
+            self.peak = max(self.peak, sum(size for _, size in self.live.values()))
+        return result
+
+
+def count_step(hidden: int, classes: int, budget: int | None, trains: bool) -> tuple[Counter[str], int]:
+    """Launches, and the peak beyond the results and the one fp32 [N, H] buffer."""
+    count, launches = 8192, Counter()
+    Launcher.__call__ = lambda self, *arguments: launches.update([self.kernel.__name__])
+    tokens.Tokens.of = classmethod(lambda cls, call: cls(call, None, masked=False))
+    head = Head(*(torch.empty(rows, hidden, dtype=torch.bfloat16, device="meta") for rows in (count, classes)))
+    labels, (objective, request) = torch.empty(count, dtype=torch.int64, device="meta"), check_options(max_workspace_bytes=budget)
+    call = Call(head, Targets(labels=labels), Head(), objective, precision.with_dtypes(request, head, Head()))
+    needed = (trains, trains, False, False, False, False)
+    with Allocations(*head[:2], labels) as seen:
+        scores, state = operator.forward(call, needed)
+        if trains:
+            operator.backward(call, state, Scores(scores.loss), needed, True)
+    launches["library matmuls"] = seen.matmuls
+    return launches, seen.peak - trains * (head.weight.nbytes + 3 * head.hidden.nbytes)
+
+
+def check_real_shapes() -> None:
+    for hidden, classes in SHAPES:
+        for name, budget, trains in (("default", None, True), ("128 MB", 128 * 10**6, True), ("no gradient", None, False)):
+            launches, peak = count_step(hidden, classes, budget, trains)
+            print(f"H={hidden} V={classes} {name}: {launches['head_kernel']} tiles, {launches.total()} launches, {peak / 1e6:.0f} MB")
+            assert peak <= (budget or (2.2 if trains else 0.1) * 8192 * classes)
+            assert launches["head_kernel"] <= (1 if name == "default" else 42)
+
+
+if __name__ == "__main__":
+    check_machine_code(compile_only(GPUTarget("cuda", 90, 32)))
+    check_real_shapes()

@@ -1,0 +1,74 @@
+"""Divergences between two heads, and targets of probabilities, which take the same path."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from crossent_triton import linear_cross_entropy, linear_divergence
+
+from .. import oracle
+from ..oracle import labels, leaf, randn, relative_error
+from .plans import force
+from .test_linear import N, V, operands
+
+pytestmark = pytest.mark.usefixtures("backend")
+each_kind = pytest.mark.parametrize("beta", [0.0, 1.0, 0.3])
+
+
+@pytest.fixture(params=["ahead", "recompute"])
+def strategy(request, monkeypatch):
+    force(monkeypatch, request.param)
+
+
+def errors(student, teacher, classes=None, scale=1.0, **options):
+    """Of the value and of each gradient."""
+    ours, exact, teacher = [leaf(each) for each in student], [oracle.double(each) for each in student], [leaf(each) for each in teacher]
+    loss = linear_divergence(*ours[:2], *teacher[:2], linear_bias=ours[2], teacher_bias=teacher[2], vocab_size=classes, **options)
+    logits = F.linear(*exact)[..., :classes], F.linear(*(each.double() for each in teacher))[..., :classes]
+    expected, upstream = oracle.divergence(*logits, **options), (torch.rand_like(loss) + 0.5) * scale
+    loss.backward(upstream)
+    expected.backward(upstream.double())
+    assert all(each.grad is None for each in teacher)
+    return [relative_error(loss, expected), *(relative_error(a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
+
+
+@pytest.mark.headline
+@each_kind
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_option_with_heads_of_other_widths_and_padding(strategy, beta, reduction):
+    options = {"temperature": 2.0, "logit_scale": 1.5, "softcap": 9.0, "teacher_logit_scale": 0.7, "teacher_softcap": 30.0}
+    options |= {"mask": labels((3, 50), 4) > 0, "target": labels((3, 50), V, 0.2), "target_weight": 0.4}
+    student, teacher = operands(tokens=(3, 50), classes=V + 5)[:3], operands(tokens=(3, 50), hidden=40, classes=V + 53)[:3]
+    assert max(errors(student, teacher, V, beta=beta, reduction=reduction, **options)) < 1e-5
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "classes"), [(N, V), (5, 4099)])
+def test_half_precision_late_in_training(strategy, beta, dtype, tokens, classes):
+    hidden, head, bias, _ = operands(tokens=(tokens,), classes=classes, dtype=dtype)
+    hidden[:, 1], head[:, 1], bias = 1, 0, bias + 25
+    student = head.clone()
+    student[:, 1] = randn(classes, scale=0.003)
+    assert max(errors((hidden, student, bias), (hidden, head, bias), scale=4096, beta=beta)) < 0.01
+
+
+def test_a_teacher_in_another_dtype():
+    assert max(errors(operands()[:3], operands(dtype=torch.bfloat16)[:3])) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["keep", "ahead", "recompute"])
+@pytest.mark.parametrize("target_gradient", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_probability_targets(kind, target_gradient, dtype, monkeypatch):
+    force(monkeypatch, kind)
+    tensors = *operands(tokens=(3, 50), dtype=dtype)[:2], randn(3, 50, V).softmax(-1) * 1.5
+    ours, exact = [leaf(each) for each in tensors], [oracle.double(each) for each in tensors]
+    ours[2].requires_grad_(target_gradient)
+    options = {"weight": randn(V).abs(), "label_smoothing": 0.1, "softcap": 5.0}
+    loss, expected = linear_cross_entropy(*ours, **options), oracle.linear_cross_entropy(*exact, **options)
+    oracle.assert_value(loss, expected)
+    (loss * 64).backward()
+    (expected * 64).backward()
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-3
+    assert all(relative_error(a.grad, b.grad) < tolerance for a, b in zip(ours[: 2 + target_gradient], exact, strict=False))

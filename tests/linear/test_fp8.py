@@ -1,0 +1,73 @@
+"""The fp8 backward. Without such a GPU its rounding is simulated, so the accuracy is the same."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from crossent_triton import linear_cross_entropy, linear_token_stats
+from crossent_triton.core import plain
+from crossent_triton.core.backend import kernels
+from crossent_triton.linear import precision
+
+from .. import oracle
+from ..oracle import DEVICE, labels, leaf, randn, relative_error
+from ..real_models import last_hidden_states
+from .plans import force
+from .test_linear import N, V, gradients, operands
+
+pytestmark = pytest.mark.skipif(not precision.has_fp8(torch.device(DEVICE)), reason="this GPU has no fp8")
+FP8 = {"backward_dtype": torch.float8_e4m3fn}
+
+
+@pytest.mark.parametrize("strategy", ["keep", "ahead", "recompute"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_loss_keeps_its_bits_and_an_offset_costs_nothing(backend, strategy, dtype, monkeypatch):
+    """Without centring, the offsets would swamp e4m3."""
+    force(monkeypatch, strategy)
+    hidden, head, bias, target = operands(dtype=dtype)
+    hidden[:, :2], head[:, 0], head[:, 1] = hidden[:, :2] / 8 + 5, head[:, 0] / 8 + 4, head[:, 1] / 8
+    tensors, options = (hidden, head, bias), {"token_weight": randn(N), "softcap": 100.0}
+    ours, plain_bf16 = (gradients(linear_cross_entropy, tensors, target, **options, **more) for more in (FP8, {}))
+    exact = gradients(oracle.linear_cross_entropy, [each.double() for each in tensors], target, **options)
+    assert torch.equal(ours[0], plain_bf16[0]) and not torch.equal(ours[2], plain_bf16[2])
+    assert all(relative_error(a, b) < 0.02 for a, b in zip(ours[1:], exact[1:], strict=True))
+
+
+def test_several_targets_stay_exact_and_backward_repeats(backend):
+    hidden, head, _, _ = operands(dtype=torch.bfloat16)
+    target, upstream = labels((N, 8), V, 0.1), randn(N, 8)
+    ours, exact = (leaf(hidden), leaf(head)), (oracle.double(hidden), oracle.double(head))
+    log_probs = linear_token_stats(*ours, target, **FP8).log_probs
+    first = torch.autograd.grad(log_probs, ours, upstream, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(log_probs, ours, upstream)))
+    wanted = torch.autograd.grad(oracle.picked_log_probs(F.linear(*exact), target), exact, upstream.double())
+    assert all(relative_error(a, b) < 0.02 for a, b in zip(first, wanted, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
+def test_the_kernel_rounds_as_pytorch_does(dtype, launches):
+    matrix = (randn(37, 300) * torch.logspace(-7, 1.5, 300, device=DEVICE)).bfloat16()
+    scales = randn(37).abs().clamp(max=1), randn(37).clamp(-1, 1)
+    ours, theirs = (backend.cast(matrix, dtype, *scales) for backend in (kernels("matrix"), plain.matrix))
+    torch.testing.assert_close([each.float() for each in ours[:2]], [each.float() for each in theirs[:2]], rtol=0, atol=0)
+    torch.testing.assert_close(ours[2:], theirs[2:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_accuracy_on_real_models(name, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setenv("CROSSENT_BACKEND", "torch")
+    hidden, head, target = last_hidden_states(name, 256)
+    exact = [leaf(each.float()) for each in (hidden, head)]
+    expected = torch.autograd.grad(F.cross_entropy(F.linear(*exact), target), exact)
+    for options, tolerance in (({}, 0.004), (FP8, 0.02)):
+        found = torch.autograd.grad(linear_cross_entropy(*(ours := [leaf(hidden), leaf(head)]), target, **options), ours)
+        assert all(relative_error(a, b.double()) < tolerance for a, b in zip(found, expected, strict=True))
+
+
+def test_a_card_without_fp8_says_so(monkeypatch):
+    monkeypatch.setattr(precision, "has_fp8", lambda device: False)
+    hidden, head, _, target = operands()
+    with pytest.raises(ValueError, match=r"backward_dtype.*8\.9"):
+        linear_cross_entropy(hidden, head, target, **FP8)

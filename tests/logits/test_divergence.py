@@ -1,0 +1,98 @@
+"""Divergences between two sets of logits."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from crossent_triton import divergence
+
+from .. import oracle
+from ..oracle import labels, leaf, randn, relative_error
+
+pytestmark = pytest.mark.usefixtures("backend")
+each_kind = pytest.mark.parametrize("beta", [0.0, 1.0, 0.3])
+both_widths = pytest.mark.parametrize("classes", [37, 5003])
+
+
+def both(logits, teacher, **options):
+    """Our value and gradient, and the exact ones."""
+    results = []
+    for function, x, t in ((divergence, leaf(logits), leaf(teacher)), (oracle.divergence, oracle.double(logits), teacher.double())):
+        loss = function(x, t, **options)
+        loss.backward(torch.linspace(0.25, 1, loss.numel()).to(loss).view(loss.shape))
+        assert t.grad is None
+        results.append((loss.detach(), x.grad))
+    return results
+
+
+def check(logits, teacher, **options):
+    (loss, gradient), (expected, exact) = both(logits, teacher, **options)
+    oracle.assert_value(loss, expected)
+    # The terms that cancel are as large as the gradient or, where the student is certain, as the divergence.
+    oracle.assert_gradient(gradient, exact, floor=3e-6 * max(exact.abs().max().item(), expected.max().item() / 10))
+
+
+@pytest.mark.headline
+@each_kind
+@pytest.mark.parametrize(("shape", "dtype"), [((40, 10), torch.float32), ((2, 3, 600), torch.float16), ((3, 50257), torch.bfloat16)], ids=str)
+def test_sizes(beta, shape, dtype):
+    check(randn(*shape, dtype=dtype), randn(*shape, dtype=dtype), beta=beta)
+
+
+def test_the_oracle_is_pytorchs_kl():
+    logits, teacher = randn(4, 37), randn(4, 37)
+    expected = F.kl_div(logits.log_softmax(1), teacher.softmax(1), reduction="batchmean")
+    oracle.assert_value(divergence(logits, teacher), expected.double())
+
+
+@each_kind
+@both_widths
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_option(beta, classes, reduction):
+    options = {"temperature": 2.0, "logit_scale": 1.5, "softcap": 6.0, "teacher_logit_scale": 0.7, "teacher_softcap": 100.0}
+    options |= {"mask": labels((2, 3), 4) > 0, "target": labels((2, 3), classes, 0.2), "target_weight": 0.4}
+    teacher = randn(2, 3, classes + 3, dtype=torch.bfloat16)[..., 3:]
+    check(randn(2, 4, classes)[:, 1:], teacher, beta=beta, reduction=reduction, **options)
+
+
+@each_kind
+@both_widths
+def test_nan_in_masked_tokens_reaches_nothing(beta, classes):
+    logits, teacher, mask = randn(3, classes), randn(3, classes), oracle.tensor([True, False, True])
+    dirty = [leaf(each.masked_fill(~mask[:, None], math.nan)) for each in (logits, teacher)]
+    (loss := divergence(*dirty, mask=mask, beta=beta, normalizer=5)).backward()
+    expected = oracle.divergence(exact := oracle.double(logits), teacher.double(), mask=mask, beta=beta, normalizer=5)
+    oracle.assert_value(loss, expected)
+    assert relative_error(dirty[0].grad, torch.autograd.grad(expected, exact)[0]) < 1e-5
+    assert divergence(*dirty, beta=beta).isnan() and divergence(logits, dirty[1], beta=beta).isnan()
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0, 0.5, 0.01, 0.99])
+@pytest.mark.parametrize("classes", [37, 50257])
+@pytest.mark.parametrize("scale", [0.1, 4.0])
+def test_late_in_training(beta, classes, scale):
+    teacher = randn(4, classes, scale=scale) + 30
+    (loss, gradient), (expected, exact) = both(teacher + randn(4, classes, scale=0.003), teacher, beta=beta, reduction="none")
+    assert (loss / expected - 1).abs().max() < 0.01 and relative_error(gradient, exact) < 0.01
+    assert divergence(teacher, teacher, beta=beta) < 1e-12
+
+
+@each_kind
+@both_widths
+def test_far_from_agreement(beta, classes):
+    check(randn(3, classes, scale=40), randn(3, classes, scale=40), beta=beta, reduction="none")
+    check(torch.zeros_like(peaked := randn(3, classes, scale=20)), peaked, beta=beta, reduction="none")
+
+
+@both_widths
+@pytest.mark.parametrize("masked", [-math.inf, torch.finfo(torch.float32).min])
+def test_a_teacher_with_only_its_top_classes(classes, masked):
+    logits, teacher = randn(3, classes), randn(3, classes)
+    teacher = teacher.masked_fill(teacher < teacher.topk(5).values[:, -1:], masked)
+    check(logits, teacher)
+    check(logits, teacher, beta=0.5)
+    if masked == -math.inf:
+        assert divergence(logits, teacher, beta=1.0) == math.inf
+    check(logits.masked_fill(teacher == masked, masked), teacher, beta=1.0)
