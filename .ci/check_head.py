@@ -29,12 +29,21 @@ OPTIONS["all"] = {name: value for each in OPTIONS.values() for name, value in ea
 SHARED_MEMORY = 227 * 1024
 
 
-def registers_and_stack(kernel: Any) -> tuple[int, ...]:
+def inspected(kernel: Any, tool: Any, flag: str) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return subprocess.run([tool.path, flag, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def registers_and_stack(kernel: Any) -> tuple[int, ...]:
+    usage = inspected(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+
+
+def is_serialised(kernel: Any) -> bool:
+    """ptxas then fences each matmul instruction apart, with no more than a note in its log."""
+    return inspected(kernel, triton.knobs.nvidia.nvdisasm, "-c").count("WARPGROUP.ARRIVE") > 1
 
 
 def check_machine_code(compiled: list[Any]) -> None:
@@ -54,7 +63,7 @@ def check_machine_code(compiled: list[Any]) -> None:
                 found = ptx.count("wgmma.mma_async"), ptx.count("cp.async.bulk.tensor"), kernel.asm["ttgir"].count("scf.for")
                 print(f"H={hidden} {name}: wgmma, TMA and loops {found}, {registers} registers, stack {stack}, shared {kernel.metadata.shared}")
                 fits = resident * (kernel.metadata.shared + 1024) <= SHARED_MEMORY + 1024
-                failures += [(hidden, name)] * (found[0] != wgmmas or not found[1] or found[2] != 1 or stack > 0 or not fits)
+                failures += [(hidden, name)] * (found[0] != wgmmas or not found[1] or found[2] != 1 or stack > 0 or not fits or is_serialised(kernel))
     assert not failures, failures
 
 

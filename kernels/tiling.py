@@ -61,7 +61,7 @@ class Matmul(Constant):
     rows: int
     columns: int
     depth: int
-    halves: bool  # whether the epilogue takes a tile in two, which halves its shared memory
+    stores: int  # that write a tile: 1, 2 or 4. More need fewer registers and less shared memory
     warps: int
     stages: int
     resident: int  # persistent programs a multiprocessor
@@ -70,9 +70,9 @@ class Matmul(Constant):
 # By the least hidden size that each is for, as timed on an H200. With two resident programs, the epilogue of one hides
 # behind the matmul of the other.
 MATMULS = {
-    3072: Matmul(rows=128, columns=256, depth=64, halves=False, warps=8, stages=3, resident=1),
-    2048: Matmul(rows=128, columns=256, depth=64, halves=True, warps=8, stages=4, resident=1),
-    0: Matmul(rows=128, columns=128, depth=64, halves=True, warps=4, stages=3, resident=2),
+    3072: Matmul(rows=128, columns=256, depth=64, stores=1, warps=8, stages=3, resident=1),
+    2048: Matmul(rows=128, columns=256, depth=64, stores=2, warps=8, stages=4, resident=1),
+    0: Matmul(rows=128, columns=128, depth=64, stores=2, warps=4, stages=3, resident=2),
 }
 # Tiles of rows that go through the classes together, and so share them in L2.
 MATMUL_GROUP = 16
@@ -173,9 +173,14 @@ def matmul_tiling(hidden: int) -> Matmul:
     return next(tiling for least, tiling in MATMULS.items() if hidden >= least)
 
 
+def in_quarters(tiling: Matmul) -> Matmul:
+    """For an epilogue with so much to do that it would spill."""
+    return Matmul(**{**vars(tiling), "stores": 4})
+
+
 def interpreter_matmul(hidden: int, classes: int) -> Matmul:
     columns, depth = 128 if classes <= 1024 else 4096, min(max(ceil_power_of_2(hidden) // 2, 16), 256)
-    return Matmul(rows=128, columns=columns, depth=depth, halves=classes <= 1024, warps=4, stages=1, resident=0)
+    return Matmul(rows=128, columns=columns, depth=depth, stores=2 if classes <= 1024 else 1, warps=4, stages=1, resident=0)
 
 
 def verifying_programs(warps: int, machine: Machine) -> int:

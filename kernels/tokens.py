@@ -31,11 +31,19 @@ def load_token(index, tokens, classes, batch, objective):
 @triton.jit
 def store_results(results, values, token, mask, SUMMED: tl.constexpr):
     """If `SUMMED`, the loss and its share of the denominator are stored once for the program, not for each token."""
-    for i in tl.static_range(len(results)):
-        if SUMMED and i < 2 and results[i] is not None:
-            tl.store(results[i] + tl.program_id(0), tl.sum(values[i]), mask)
-        else:
-            store_if_wanted(results[i], token.index, values[i], token.present & mask)
+    index, present = token.index, token.present & mask
+    if SUMMED:
+        store_if_wanted(results.loss, tl.program_id(0), tl.sum(values.loss), mask)
+        store_if_wanted(results.share, tl.program_id(0), tl.sum(values.share), mask)
+    else:
+        store_if_wanted(results.loss, index, values.loss, present)
+        store_if_wanted(results.share, index, values.share, present)
+    store_if_wanted(results.log_probs, index, values.log_probs, present)
+    store_if_wanted(results.lse, index, values.lse, present)
+    store_if_wanted(results.entropy, index, values.entropy, present)
+    store_if_wanted(results.argmax, index, values.argmax, present)
+    store_if_wanted(results.mean_logit, index, values.mean_logit, present)
+    store_if_wanted(results.log_sum_sq_probs, index, values.log_sum_sq_probs, present)
 
 
 @triton.jit

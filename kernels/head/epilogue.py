@@ -35,14 +35,11 @@ def accumulated(z, hidden, weight):
 
 @triton.jit
 def logits_of(z, bias, first, width, objective):
-    """From the accumulator of the columns from `first` on: the logits, squashed too, and -inf from `width` on."""
+    """From the accumulator of the columns from `first` on: the logits, the same squashed, and which are classes."""
     inside = tl.arange(0, z.shape[1])[None, :] < width - first
     if bias is not None:
         z += widened(tl.load(bias + first + tl.arange(0, z.shape[1])[None, :], inside, 0.0))
-    u = squashed_in_pairs(z, objective.squash, objective.gain)
-    if first + z.shape[1] > width:
-        z, u = tl.where(inside, z, -INF), tl.where(inside, u, -INF)
-    return z, u, inside
+    return z, squashed_in_pairs(z, objective.squash, objective.gain), inside
 
 
 @triton.jit
@@ -57,7 +54,10 @@ def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.conste
         load_or(rows.peaks, token.index, token.present, INF),
     )
     e = exponential_from(u, s.peak, token.gain, True)
-    block = Block(z, z, tl.full(z.shape, 1.0, tl.float32), inside, column)
+    # Not on `z`: a branch that may change the accumulator makes ptxas wait for every step of the matmul.
+    if first + z.shape[1] > width:
+        e = tl.where(inside, e, 0.0)
+    block = Block(tl.where(inside, z, -INF), z, tl.full(z.shape, 1.0, tl.float32), inside, column)
     s = summed(softmax_terms(s, block, u, e, token, F), s, 1, F.gathered)
     if F.argmax:
         maxval, argmax = highest_in((block,), False, True)
@@ -68,8 +68,3 @@ def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.conste
         stored = flattened(e * load_or(rows.factors, token.index, token.present, 0.0), u, objective.squash)
         stored = tl.where(column == label, load_or(rows.at_label, token.index, token.present, 0.0), stored)
     return rounded(stored, tl.bfloat16), s
-
-
-@triton.jit
-def halves_of(z):
-    return tl.split(tl.permute(tl.reshape(z, [z.shape[0], 2, z.shape[1] // 2]), [0, 2, 1]))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..finish import finish_rows
-from ..maths.numerics import as_mask, load_or, rounded, unsigned, widened
+from ..maths.numerics import INF, as_mask, load_or, rounded, unsigned, widened
 from ..records import record_at, store_record
 from ..tokens import load_token
 from .epilogue import accumulated, epilogue, logits_of
@@ -49,7 +49,7 @@ def redo_kernel(flags, hidden, weight, weight_stride, out, out_stride, bias, row
         flagged = load_or(flags + 1, token.index, token.present, 0) != 0
         j = tl.where(tl.max(flagged.to(tl.int32)) != 0, tl.program_id(0), column_tiles)
         while j < column_tiles:
-            first, z = j * TILING.columns, tl.zeros([ROWS, TILING.columns], tl.float32)
+            first, z = j * TILING.columns, tl.zeros([ROWS, tl.constexpr(TILING.columns)], tl.float32)
             column = first + tl.arange(0, TILING.columns)
             for k in range((HIDDEN + 31) // 32):
                 depth = k * 32 + tl.arange(0, 32)[None, :]
@@ -59,7 +59,8 @@ def redo_kernel(flags, hidden, weight, weight_stride, out, out_stride, bias, row
                     z, x, as_operand(tl.load(weight + unsigned(column)[:, None] * weight_stride + depth, inside, 0.0))
                 )
             if parts is None:
-                _, u, _ = logits_of(z, bias, first, classes, objective)
+                _, u, real = logits_of(z, bias, first, classes, objective)
+                u = tl.where(real, u, -INF)
                 tl.atomic_max(rows.peaks + token.index, tl.max(u, 1, keep_dims=True), flagged, sem="relaxed")
             else:
                 stored, s = epilogue(z, bias, first, classes, 0, token, rows, objective, F)

@@ -69,6 +69,8 @@ def matmul(
     """`weight`, `bias` and `out` are of the classes from `offset` on, among this shard's `classes`."""
     (tokens, size), width = hidden.shape, len(weight)
     tiling = tiling_of(size, classes)
+    if objective.squash is not None or features.entropy or features.argmax or features.mean_logit or features.sumsq:
+        tiling = table.in_quarters(tiling)
     tiles = ceil_div(tokens, tiling.rows) * ceil_div(width, tiling.columns)
     persistent = tiling.resident * machine_of(hidden.device).multiprocessors
 
@@ -77,7 +79,7 @@ def matmul(
 
     launch(
         head_kernel, hidden.device, min(persistent or tiles, tiles), described(hidden, tiling.rows, tiling.depth),
-        described(weight, tiling.columns, tiling.depth), described(out, tiling.rows, tiling.columns // (1 + tiling.halves)),
+        described(weight, tiling.columns, tiling.depth), described(out, tiling.rows, tiling.columns // tiling.stores),
         bias, rows, parts, batch, objective, tokens, classes, offset, width, size, persistent, features, tiling,
         warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -8,7 +8,7 @@ from ..maths.numerics import INTERPRETED
 from ..maths.statistics import added, replaced
 from ..records import record_at, store_record
 from ..tokens import load_token
-from .epilogue import accumulated, epilogue, halves_of
+from .epilogue import accumulated, epilogue
 
 GROUP = tl.constexpr(tiling.MATMUL_GROUP)
 
@@ -22,8 +22,26 @@ def tile_at(tile, row_tiles, column_tiles):
 
 
 @triton.jit
+def halves_of(z):
+    return tl.split(tl.permute(tl.reshape(z, [z.shape[0], 2, z.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
+def quarters_of(z):
+    left, right = halves_of(z)
+    first, second = halves_of(left)
+    third, fourth = halves_of(right)
+    return first, second, third, fourth
+
+
+@triton.jit
+def side_by_side(left, right):
+    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], 2 * left.shape[1]])
+
+
+@triton.jit
 def joined(left, right, F: tl.constexpr):
-    """Two halves' statistics, which share their peak."""
+    """Two neighbouring pieces' statistics, which share their peak."""
     s = added(left, right, F.gathered)
     if F.argmax:
         s = replaced(s, "argmax", tl.where(right.maxval > left.maxval, right.argmax, left.argmax))
@@ -36,7 +54,7 @@ def one_tile(tile, later, hidden, weight, out, bias, rows, parts, batch, objecti
              HIDDEN: tl.constexpr, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     row_tiles, column_tiles = tl.cdiv(tokens, TILING.rows), tl.cdiv(width, TILING.columns)
     i, j = tile_at(tile, row_tiles, column_tiles)
-    z = tl.zeros([TILING.rows, TILING.columns], tl.float32)
+    z = tl.zeros([tl.constexpr(TILING.rows), tl.constexpr(TILING.columns)], tl.float32)
     for k in range((HIDDEN + TILING.depth - 1) // TILING.depth):
         z = accumulated(
             z, hidden.load([i * TILING.rows, k * TILING.depth]), weight.load([j * TILING.columns, k * TILING.depth])
@@ -44,16 +62,20 @@ def one_tile(tile, later, hidden, weight, out, bias, rows, parts, batch, objecti
     i, j = tile_at(later, row_tiles, column_tiles)
     top, first = i * TILING.rows, j * TILING.columns
     token = load_token(top + tl.arange(0, TILING.rows)[:, None], tokens, classes, batch, objective)
-    if TILING.halves:
-        z, right = halves_of(z)
-    stored, s = epilogue(z, bias, first, width, offset, token, rows, objective, F)
-    if out is not None:
-        out.store([top, first], stored)
-    if TILING.halves:
-        stored, other = epilogue(right, bias, first + TILING.columns // 2, width, offset, token, rows, objective, F)
+    # Always in quarters, so that the sums have the same bits however the tile is stored.
+    quarters, done = quarters_of(z), ()
+    for k in tl.static_range(4):
+        left = first + k * (TILING.columns // 4)
+        stored, own = epilogue(quarters[k], bias, left, width, offset, token, rows, objective, F)
+        s = own if k == 0 else joined(s, own, F)  # noqa: F821
+        done += (stored,)
         if out is not None:
-            out.store([top, first + TILING.columns // 2], stored)
-        s = joined(s, other, F)
+            if TILING.stores == 4:
+                out.store([top, left], stored)
+            elif TILING.stores == 2 and k % 2 == 1:
+                out.store([top, left - TILING.columns // 4], side_by_side(done[k - 1], stored))
+            elif k == 3:
+                out.store([top, first], side_by_side(side_by_side(done[0], done[1]), side_by_side(done[2], stored)))
     if parts is not None:
         part = token.index.to(tl.int64) * tl.cdiv(classes, TILING.columns) + (offset // TILING.columns + j)
         store_record(record_at(parts, part, F.gathered_pairs), s, token.present, F.gathered)

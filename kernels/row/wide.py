@@ -95,7 +95,7 @@ def load_spans(batch, layout, row, spans, VECTOR: tl.constexpr, EVICT: tl.conste
 def gather_part(part, token, row, batch, objective, whole, layout, classes, EVICT: tl.constexpr, F: tl.constexpr,
                 TILING: tl.constexpr):  # fmt: skip
     lead = lead_of(layout, row, TILING)
-    lanes = empty_statistics(tl.full([TILING.lanes, 1], 0.0, tl.float32))
+    lanes = empty_statistics(tl.full([tl.constexpr(TILING.lanes), 1], 0.0, tl.float32))
     for step in range(TILING.steps):
         spans = body_spans(part * TILING.steps + step, lead, token, classes, F, TILING)
         blocks = load_spans(batch, layout, row, spans, TILING.vector, EVICT, F)
