@@ -82,3 +82,32 @@ def flop_counters() -> list[Any]:
         return []
     counters = [getattr(mode, "counter", None) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()]
     return [each for each in counters if isinstance(each, torch.utils.flop_counter.FlopCounterMode)]
+
+
+# What `Module.__call__` goes on to: the one place from which a call can be put off together with its hooks.
+CALL_WITH_HOOKS = "_call_impl"
+# How DataParallel copies a module. There is no hook for it.
+MAKE_REPLICA = "_replicate_for_data_parallel"
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Those on its output. PyTorch can register a hook, but not list them."""
+    return list(module._forward_hooks.values())
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dictionary, which unlike `setattr` takes something that is no module."""
+    return module._modules
+
+
+def is_inside_autograd_function() -> bool:
+    """Its `forward` runs without gradients, as code under `no_grad` does, but also without forward-mode ones."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -82,3 +82,37 @@ def test_flop_counters():
         counter.flop_registry[torch.ops.aten.sin] = lambda *arguments, out_val: 7
         torch.ones(1).sin()
     assert counter.get_total_flops() == 7 and internals.flop_counters() == []
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_hooks_are_found(kind):
+    module = torch.nn.Identity()
+    getattr(module, f"register_{kind}_hook")(print)
+    assert internals.has_forward_hooks(module) == ("forward" in kind) != internals.has_backward_hooks(module)
+    assert internals.forward_hooks(module) == [print] * (kind == "forward")
+
+
+def test_a_call_can_be_replaced_with_its_hooks_and_so_can_a_child():
+    parent = torch.nn.Sequential(child := torch.nn.Identity())
+    child.register_forward_hook(lambda *arguments: "hooked")
+    setattr(child, internals.CALL_WITH_HOOKS, lambda value: "replaced")
+    assert parent(1) == "replaced"
+    internals.children_of(parent)["0"] = str
+    assert parent(1) == "1"
+
+
+def test_data_parallel_makes_its_replicas_by_that_name():
+    assert callable(getattr(torch.nn.Module, internals.MAKE_REPLICA))
+    assert internals.MAKE_REPLICA in torch.nn.parallel.replicate.__code__.co_names
+
+
+def test_is_inside_autograd_function():
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, tensor):
+            return tensor + internals.is_inside_autograd_function()
+
+    assert Asking.apply(torch.zeros((), requires_grad=True)) == 1
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not internals.is_inside_autograd_function()
