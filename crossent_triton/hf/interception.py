@@ -1,72 +1,87 @@
-"""One call of a model, with its head and its loss function taken over for the duration."""
+"""One call of a model, with its head and its cross-entropy taken over for the duration."""
 
 import math
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss, ForMaskedLMLoss
 
-from ..functional import cross_entropy
-from ..head_call import has_hooks, inside_call, is_plain_linear, replaced
-from ..linear.functional import linear_cross_entropy, shifted
-
-
-class Epilogue(NamedTuple):
-    """What a model does between its head and its loss, as `linear_cross_entropy` spells it."""
-
-    logit_scale: float = 1.0
-    softcap: float | None = None
-    bias: str | None = None  # the name of a parameter or buffer that the model adds first
-
-    def of(self, logit: float) -> float:
-        logit *= self.logit_scale
-        return logit if self.softcap is None else self.softcap * math.tanh(logit / self.softcap)
-
-    def witnesses(self) -> tuple[float, float]:
-        """One logit that shows the scale, and one that shows the cap."""
-        return 0.01 / self.logit_scale, 1e4 / self.logit_scale
+from .. import TokenStats, cross_entropy
+from ..core.torch_internals import CALL_WITH_HOOKS, has_forward_hooks
+from ..linear.functional import Head, Scores, score_head
+from ..parallel.head_call import Result, map_tensors
+from ..parallel.overrides import overriding, standing_in
+from .deferred import DeferredLogits, HeadCall, Logits, RealLogits, defer, eagerly, tensors
+from .heads import ancestors, output_layer, why_not_fusable
+from .options import Options, patch_of
+from .outputs import NO_LOGITS, with_items
+from .refusals import UnsupportedModelError, warn_once
 
 
-def attribute(model: nn.Module, name: str) -> Tensor:
-    return operator.attrgetter(name)(model)
+def next_labels(labels: Tensor, ignore_index: int = -100) -> Tensor:
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+
+
+def loss_function_of(model: Any) -> Any:
+    """`model.loss_function`, which would log a complaint for the models that never use it."""
+    return getattr(model, "_loss_function", None) or LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
 
 
 class Interception:
-    """If `fused`, the head only notes its input, and the loss function calls it afterwards with the labels."""
+    """Unless `defers`, the head is called as usual, and its logits are only followed to their loss."""
 
-    def __init__(self, model: Any, epilogue: Epilogue, fused: bool, options: dict[str, Any]) -> None:
-        self.model, self.epilogue, self.options = model, epilogue, options
-        self.head = model.get_output_embeddings()
-        self.holds_head = fused and is_plain_linear(self.head)
-        self.hidden: Tensor | None = None
-        self.stand_in: Tensor | None = None
-        # With hooks, the whole call is skipped: FSDP would otherwise gather the head twice.
-        self.entry = "_call_impl" if has_hooks(self.head) else "forward"
+    def __init__(self, model: Any, options: Options, defers: bool) -> None:
+        self.model, self.options, self.layer = model, options, output_layer(model)
+        self.refusal = why_not_fusable(model, self.layer) if defers else None
+        self.defers = defers and self.refusal is None
+        self.calls: list[HeadCall] = []
+        self.tokens: torch.Size | None = None
+        self.stats: TokenStats | None = None
+        self.has_loss = False
 
-    def note_hidden(self, hidden: Tensor) -> Tensor:
-        """Stand-in logits of three classes: the two witnesses, and a NaN to spoil any other use of them."""
-        if self.hidden is not None:
-            raise RuntimeError("the model called its head twice, which it did not when probed: use hf.unpatch(model)")
-        self.hidden = hidden
-        if self.epilogue.bias is not None:  # adding it would widen them to every class, so they are one number
-            return torch.full((1,) * hidden.dim(), math.nan, device=hidden.device)
-        logits = torch.full((*hidden.shape[:-1], 3), math.nan, dtype=torch.float32, device=hidden.device)
-        logits[..., 0], logits[..., 1] = self.epilogue.witnesses()
-        return logits
+    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The model's outputs, which may hold `Logits`."""
+        if torch.compiler.is_compiling():
+            with standing_in(ancestors(self.model, self.layer)[-1], self.layer, self.head):
+                return forward(*args, **kwargs)
+        # With hooks, the whole call is put off: FSDP would otherwise gather the head twice.
+        entry = CALL_WITH_HOOKS if has_forward_hooks(self.layer) else "forward"
+        with (
+            overriding(self.layer, entry, partial(eagerly, self.head)),
+            overriding(
+                self.model, "_loss_function", partial(eagerly, self.loss_function), loss_function_of(self.model)
+            ),
+        ):
+            return forward(*args, **kwargs)
 
-    def check_stand_in(self, logits: Tensor, tokens: torch.Size) -> None:
-        """That the model still does to its logits what it did when probed. The host does not wait for the answer."""
-        message = "the model treats its logits differently than when it was patched: call hf.patch again"
-        if logits.shape != (*tokens, 3):
-            raise RuntimeError(message)
-        low, high = (logits[..., i] / self.epilogue.of(logit) - 1 for i, logit in enumerate(self.epilogue.witnesses()))
-        torch._assert_async((low.abs() + high.abs() < 0.01).all(), message)
+    def head(self, replaced: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if any(call.is_running for call in self.calls):
+            return replaced(*args, **kwargs)
+        follows_real = self.options.changes_results
+        if self.defers and len(args) == 1 and not kwargs:
+            self.calls.append(HeadCall(self.layer, tensors(args[0], "its head again")))
+            self.tokens = args[0].shape[:-1]
+            return defer(self.functional_loss, self.calls[-1], follows_real)
+        logits = replaced(*args, **kwargs)
+        if not (follows_real and isinstance(logits, Tensor)):
+            return logits
+        self.tokens = logits.shape[:-1]
+        return RealLogits(self.functional_loss, logits)
 
-    def loss(
+    def loss_function(self, replaced: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """transformers' own two would make an fp32 copy of real logits, and divide a sum where we take a normalizer."""
+        if replaced is ForCausalLMLoss or replaced is ForMaskedLMLoss:
+            return self.standard_loss(replaced is ForCausalLMLoss, *args, **kwargs)
+        return replaced(*args, **kwargs)
+
+    def standard_loss(
         self,
-        logits: Tensor,
+        is_causal: bool,
+        logits: Any,
         labels: Tensor,
         vocab_size: int | None = None,
         num_items_in_batch: Tensor | int | None = None,
@@ -74,54 +89,114 @@ class Interception:
         shift_labels: Tensor | None = None,
         **unused: Any,
     ) -> Tensor:
-        """Takes the arguments of transformers' `ForCausalLMLoss`."""
-        target = (shifted(labels, ignore_index) if shift_labels is None else shift_labels).to(logits.device)
-        tokens = (logits if self.hidden is None else self.hidden).shape[:-1]
+        if is_causal:
+            labels = next_labels(labels, ignore_index) if shift_labels is None else shift_labels
+        return self.loss(logits, labels, num_items_in_batch, ignore_index=ignore_index)
+
+    def functional_loss(
+        self, logits: Logits, target: Tensor, size_average: Any = None, reduce: Any = None, **arguments: Any
+    ) -> Tensor:
+        """Takes the arguments that `F.cross_entropy` hands to `__torch_function__`."""
+        is_usual = isinstance(target, Tensor) and not target.is_floating_point() and logits.ndim == 2
+        if is_usual and size_average is None and reduce is None:
+            return self.loss(logits, target, **arguments)
+        purpose = "a cross-entropy that is not of `[tokens, classes]` and class indices"
+        real, target = tensors((logits, target), purpose)
+        return F.cross_entropy(real, target, size_average=size_average, reduce=reduce, **arguments)
+
+    def loss(self, logits: Any, target: Tensor, normalizer: Tensor | int | None = None, **arguments: Any) -> Tensor:
+        tokens, options = logits.shape[:-1], self.options
         if target.numel() != math.prod(tokens):
             raise ValueError(f"labels of shape {list(target.shape)} do not fit logits for {list(tokens)} tokens")
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.reshape(())
-        shared: dict[str, Any] = {"ignore_index": ignore_index, "normalizer": num_items_in_batch}
-        self.stand_in = logits
-        if self.hidden is None:
-            return cross_entropy(logits.flatten(0, -2), target.flatten(), **shared)
-        if self.epilogue.bias is None:
-            self.check_stand_in(logits, tokens)
-        target, (logit_scale, softcap, _) = target.reshape(tokens), self.epilogue
+        arguments["normalizer"] = normalizer.reshape(()) if isinstance(normalizer, Tensor) else normalizer
+        arguments["label_smoothing"] = options.label_smoothing or arguments.get("label_smoothing", 0.0)
+        arguments.update(z_loss=options.z_loss, return_stats=options.return_stats)
+        if isinstance(logits, DeferredLogits) and logits.is_deferred():
+            loss, stats = self.fused_loss(logits, target, arguments)
+        else:
+            loss, stats = self.loss_of_logits(tensors(logits, "logits that a view has changed"), target, arguments)
+        self.has_loss, self.stats = True, self.stats or stats
+        return loss
 
-        def score(hidden: Tensor) -> Any:
-            return linear_cross_entropy(
-                hidden, self.head.weight, target, linear_bias=self.bias(), logit_scale=logit_scale, softcap=softcap,
-                **shared, **self.options,
-            )  # fmt: skip
+    def fused_loss(
+        self, logits: DeferredLogits, target: Tensor, arguments: dict[str, Any]
+    ) -> tuple[Tensor, TokenStats | None]:
+        target = logits.per_head_token(target, arguments.get("ignore_index", -100))
 
-        self.release_head()
-        return inside_call(self.head, self.hidden, score)
+        def score(head: Head, **epilogue: Any) -> Scores:
+            return score_head(head, target.to(head.hidden.device), **epilogue, **arguments, **self.options.of_head)
 
-    def bias(self) -> Tensor | None:
-        if self.epilogue.bias is None:
-            return self.head.bias
-        added = attribute(self.model, self.epilogue.bias).flatten().to(self.head.weight.dtype)
-        return added if self.head.bias is None else added + self.head.bias
+        scores = logits.score(score)
+        loss = scores.loss.to(logits.device)
+        if arguments.get("reduction") == "none":
+            kept = logits.epilogue.tokens
+            loss = loss.flatten() if kept is None else loss.flatten()[kept.flatten()]
+        return loss, scores.stats if self.options.return_stats else None
 
-    def release_head(self) -> None:
-        if self.holds_head:
-            self.head.__dict__.pop(self.entry)
-            self.holds_head = False
+    def loss_of_logits(
+        self, logits: Tensor, target: Tensor, arguments: dict[str, Any]
+    ) -> tuple[Tensor, TokenStats | None]:
+        result = cross_entropy(logits.flatten(0, -2), target.flatten().to(logits.device), **arguments)
+        if not self.options.return_stats:
+            return result, None
+        shape = self.tokens if self.tokens and math.prod(self.tokens) == target.numel() else logits.shape[:-1]
+        return result[0], map_tensors(lambda each: each.view(shape), result[1])
 
-    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.holds_head:
-            self.head.__dict__[self.entry] = self.note_hidden
-        try:
-            with replaced(self.model, "_loss_function", self.loss):
-                outputs = forward(*args, **kwargs)
-        finally:
-            self.release_head()
-        if self.hidden is None:
-            return outputs
-        if self.stand_in is None:
-            raise RuntimeError("the model did not call its loss function, as it did when probed: use hf.unpatch(model)")
-        if isinstance(outputs, tuple):
-            return tuple(None if each is self.stand_in else each for each in outputs)
-        # Built anew, because an output's dictionary keeps a field that is set to None.
-        return type(outputs)(**{name: value for name, value in outputs.items() if name != "logits"})
+    def why_not_fused(self) -> str | None:
+        if self.refusal is not None:
+            return self.refusal
+        if not self.calls:
+            return "its forward does not call the layer that `get_output_embeddings()` returns"
+        purposes = [call.needed_for for call in self.calls if call.values]
+        return f"it needs its logits for {purposes[0]}" if purposes else None
+
+    def as_output(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value
+        if isinstance(value, DeferredLogits) and value.call.is_scored and not value.call.values:
+            return NO_LOGITS
+        return tensors(value, "its output")
+
+    def finished(self, outputs: Any) -> Any:
+        """The outputs as the caller gets them."""
+        if self.options.changes_results and not self.has_loss:
+            raise UnsupportedModelError(
+                f"{type(self.model).__name__} does not pass its logits to `F.cross_entropy` or to transformers' own "
+                "loss, so label_smoothing, z_loss and return_stats cannot apply: patch it without them"
+            )
+        if isinstance(outputs, dict):
+            items = {name: self.as_output(value) for name, value in outputs.items()}
+            if self.stats is not None:
+                items["stats"] = self.stats
+            return with_items(outputs, items)
+        if type(outputs) is tuple:
+            return (*map(self.as_output, outputs), *([] if self.stats is None else [self.stats]))
+        return self.as_output(outputs)
+
+
+def intercept(
+    model: Any,
+    options: Options,
+    defers: bool,
+    body: Callable[[Interception], Result],
+    kind: type[Interception] = Interception,
+) -> Result:
+    """`body`, which calls the model through the interception, and a warning if logits were built against our wish.
+
+    Deferred logits are no `Tensor`. A model that insists on one is called again, and from then on given real logits.
+    """
+    patch = patch_of(model)
+    failure = None if patch is None else patch.failure
+    interception = kind(model, options, defers and failure is None)
+    try:
+        result = body(interception)
+    except TypeError as error:
+        if not interception.calls:
+            raise
+        failure = f"it needs its logits as a tensor: {error}"
+        result = body(kind(model, options, defers=False))
+        if patch is not None:
+            patch.failure = failure
+    if defers and (reason := failure or interception.why_not_fused()):
+        warn_once(model, reason)
+    return result

@@ -1,60 +1,107 @@
-"""`patch` and `unpatch`: the one thing that stays on a model is a wrapper around its `forward`."""
+"""`patch` and `unpatch`: what stays on a model is a record of the options, and a wrapper around its `forward`."""
 
 import functools
 import inspect
 import types
+import uuid
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
 
-from .interception import Epilogue, Interception
-from .probe import UnsupportedModelError, learn_epilogue
+from ..core.options import check_options
+from ..core.torch_internals import MAKE_REPLICA
+from ..parallel.head_call import forward_name
+from .heads import language_model
+from .interception import Interception, intercept
+from .options import PATCH, Options, Patch, patch_of
+from .scoring import is_being_scored
+from .trainer import adapt_trainer
 
 Model = TypeVar("Model", bound=nn.Module)
+# Where accelerate keeps the `forward` that `unwrap_model(keep_fp32_wrapper=False)` goes back to.
+BEFORE_AUTOCAST = "_original_forward"
 
 
-class Patch(NamedTuple):
-    epilogue: Epilogue | None  # None once unpatched, should another library's wrapper still call ours
-    loss_only_eval: bool
-    options: dict[str, Any]
-    wrapped: Callable[..., Any] | None  # the instance's own `forward` from before, if it had one
+class WeakMethod:
+    """A method in its model's dictionary. A bound one would make a cycle, and keep the model after `del`."""
+
+    def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
+        self.__func__, self.reference = function, weakref.ref(model)
+
+    @property
+    def __self__(self) -> nn.Module:
+        if (model := self.reference()) is None:
+            raise ReferenceError("the patched model has been freed: keep the model, and not only its `forward`")
+        return model
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__func__, self.__self__)
 
 
-def language_model(model: nn.Module) -> Any:
-    """The transformers model inside any PEFT, DDP or `torch.compile` wrapper."""
-    found = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-    if found is None:
-        raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model, and contains none")
-    return found
+class PatchedForward:
+    """The function behind a patched model's `forward`. It acts while the model holds the patch that it was made for."""
 
+    __name__ = "forward"
 
-def patched_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
-    """It refers to no instance, so that a `deepcopy` of the bound method belongs to the copy."""
-    positional = list(inspect.signature(own_forward).parameters)[1:]
-    labels_at = positional.index("labels") if "labels" in positional else len(positional)
+    def __init__(self, model: nn.Module, patch: Patch, own: Callable[..., Any] | None) -> None:
+        self.serial, self.kind = patch.serial, type(model)
+        # Bound, the class's own `forward` would be unpickled as whatever the instance then has under that name.
+        self.own = None if getattr(own, "__func__", None) is type(model).forward else own
+        self.without_autocast: BoundForward | None = None
+        names = list(inspect.signature(type(model).forward).parameters)[1:]
+        self.labels_at = names.index("labels") if "labels" in names else len(names)
 
-    @functools.wraps(own_forward)  # Trainer and `generate` read the signature
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        epilogue, loss_only_eval, options, wrapped = self._crossent_patch
-        original = wrapped or functools.partial(own_forward, self)
-        labels = args[labels_at] if labels_at < len(args) else kwargs.get("labels")
-        if epilogue is None or labels is None or self.loss_function is not ForCausalLMLoss:
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.kind.forward
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original, patch = self.own or functools.partial(type(model).forward, model), patch_of(model)
+        labels = args[self.labels_at] if self.labels_at < len(args) else kwargs.get("labels")
+        if labels is None or patch is None or patch.serial != self.serial or is_being_scored(model):
             return original(*args, **kwargs)
-        return Interception(self, epilogue, self.training or loss_only_eval, options).run(original, *args, **kwargs)
 
-    forward.crossent_wrapper = forward  # type: ignore[attr-defined]
-    return forward
+        def body(interception: Interception) -> Any:
+            return interception.finished(interception.run(original, args, kwargs))
+
+        return intercept(model, patch.options, model.training or patch.options.loss_only_eval, body)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        adapt_trainer()  # this may be another process
 
 
-def _replicate_for_data_parallel(model: Any) -> Any:
+class BoundForward(WeakMethod):
+    """Trainer and `generate` follow `__wrapped__` to the signature.
+
+    So does `unwrap_model`, from accelerate's wrapper of `__func__`, until it meets the `forward` that it saved.
+    """
+
+    __name__ = "forward"
+    __func__: PatchedForward
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        function, model = self.__func__, self.__self__
+        return function.without_autocast or function.own or types.MethodType(type(model).forward, model)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__func__
+
+    __hash__ = WeakMethod.__hash__
+
+
+def make_replica(model: nn.Module) -> nn.Module:
     """DataParallel copies attributes as they are, which would leave each replica running the original's `forward`."""
-    replica = type(model)._replicate_for_data_parallel(model)
-    if isinstance(model.forward, types.MethodType):
-        replica.forward = types.MethodType(model.forward.__func__, replica)
+    replica = getattr(type(model), MAKE_REPLICA)(model)
+    if hasattr(model.forward, "__func__"):
+        replica.forward = WeakMethod(model.forward.__func__, replica)
     return replica
 
 
@@ -62,55 +109,56 @@ def patch(
     model: Model,
     *,
     loss_only_eval: bool = False,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    return_stats: bool = False,
     logits_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
     max_workspace_bytes: int | None = None,
 ) -> Model:
-    """Make a causal language model compute its training loss without building logits. Returns `model`.
+    """Make a language model compute its training loss without building logits. Returns `model`.
 
-    In training mode with labels, `outputs.logits` is None. `loss_only_eval` extends that to eval mode. The
-    other two options go to `linear_cross_entropy`.
+    In training mode with labels, `outputs.logits` is None. A call that cannot be fused builds its logits, and gives
+    a `NotFusedWarning` the first time. The model is not run here, so it may be sharded or have no weights yet.
+
+    Args:
+        loss_only_eval: Fuses calls in eval mode too.
+        return_stats: Adds `outputs.stats`, the `TokenStats` of each position's prediction.
+
+    The other options go to `linear_cross_entropy`.
 
     Raises:
-        UnsupportedModelError: The model's loss could not be reproduced. It is left as it was.
+        UnsupportedModelError: It is not a transformers model, or has no output layer.
     """
+    options = Options(
+        loss_only_eval, label_smoothing, z_loss, return_stats, logits_dtype, backward_dtype, max_workspace_bytes
+    )
+    if not isinstance(loss_only_eval, bool):
+        raise TypeError(f"loss_only_eval must be True or False, got {loss_only_eval!r}")
+    check_options(label_smoothing=label_smoothing, z_loss=z_loss, return_stats=return_stats, **options.of_head)
     inner = language_model(model)
-    earlier, reached = inner.__dict__.get("_crossent_patch"), []
-
-    def unpatched(*args: Any, **kwargs: Any) -> Any:
-        reached.append(True)
-        return (earlier.wrapped or functools.partial(type(inner).forward, inner))(*args, **kwargs)
-
-    if earlier is not None:
-        inner._crossent_patch = earlier._replace(epilogue=None, wrapped=unpatched)
-    try:
-        epilogue = learn_epilogue(inner, loss_only_eval)
-    except UnsupportedModelError as error:
-        raise UnsupportedModelError(f"cannot patch {type(inner).__name__}: {error}") from error.__cause__
-    finally:
-        if earlier is not None:
-            inner._crossent_patch = earlier
-    options = {"logits_dtype": logits_dtype, "max_workspace_bytes": max_workspace_bytes}
-    # An earlier wrapper may be gone: pickling drops it, and so can another library that restores `forward`.
-    wrapped = earlier.wrapped if reached else inner.__dict__.get("forward")
-    inner._crossent_patch = Patch(epilogue, loss_only_eval, options, wrapped)
-    inner._replicate_for_data_parallel = types.MethodType(_replicate_for_data_parallel, inner)
-    if not reached:
-        inner.forward = types.MethodType(patched_forward(type(inner).forward), inner)
+    unpatch(inner)
+    record, attributes, name = Patch(options, uuid.uuid4().hex), inner.__dict__, forward_name(inner)
+    function = PatchedForward(inner, record, attributes.get(name))
+    if name == "forward" and BEFORE_AUTOCAST in attributes:
+        function.without_autocast = BoundForward(PatchedForward(inner, record, attributes[BEFORE_AUTOCAST]), inner)
+        attributes[BEFORE_AUTOCAST] = function.without_autocast
+    attributes[name] = BoundForward(function, inner)
+    attributes[PATCH], attributes[MAKE_REPLICA] = record, WeakMethod(make_replica, inner)
+    adapt_trainer()
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`. Returns `model`, which need not have been patched."""
-    inner = language_model(model)
-    earlier = inner.__dict__.get("_crossent_patch")
-    if earlier is None:
-        return model
-    outermost = getattr(inner.forward, "__func__", None)
-    # `functools.wraps` copies the mark to later wrappers, but there it does not point at them.
-    if outermost is None or getattr(outermost, "crossent_wrapper", None) is not outermost:
-        inner._crossent_patch = earlier._replace(epilogue=None)
-        return model
-    del inner._crossent_patch, inner._replicate_for_data_parallel, inner.forward
-    if earlier.wrapped is not None:
-        inner.forward = earlier.wrapped
+    for inner in [module for module in model.modules() if PATCH in module.__dict__]:
+        attributes = inner.__dict__
+        del attributes[PATCH], attributes[MAKE_REPLICA]
+        for name in ("forward", forward_name(inner), BEFORE_AUTOCAST):
+            if not isinstance(forward := attributes.get(name), BoundForward):
+                continue
+            if name == "forward" and forward.__func__.own is None:
+                del attributes[name]
+            else:
+                attributes[name] = forward.__func__.own or types.MethodType(type(inner).forward, inner)
     return model

@@ -1,68 +1,35 @@
-"""Any transformers model type, shrunk to a size that a test can train, with scales and caps that matter."""
+"""Any transformers model type, shrunk to a size that a test can train, and one step of it."""
 
-import dataclasses
-import inspect
+import contextlib
 
 import torch
-from transformers import AutoModelForCausalLM, PretrainedConfig
+import transformers
+from torch.profiler import ProfilerActivity, profile
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from crossent_triton.hf import interception, scoring, trl_seam
+from crossent_triton.linear.functional import score_head
+
 from ..oracle import DEVICE
+from .tiny_configs import VOCABULARY, tiny_config
 
-VOCABULARY = 601
-SMALL = {
-    "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab": VOCABULARY,
-    "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim lru_width": 64,
-    "embedding_dim attention_hidden_size hidden_dim": 64,
-    "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff dff n_inner ffn_hidden_size d_inner": 64,
-    "intermediate_size_mlp dense_intermediate_size shared_intermediate_size mlp_intermediate_size": 64,
-    "moe_intermediate_size shared_expert_intermediate_size": 32,
-    "expert_ffn_hidden_size moe_shared_expert_intermediate_size": 32,
-    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers": 2,
-    "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads": 4,
-    "num_key_value_heads num_kv_heads linear_num_key_heads linear_num_value_heads index_n_heads": 4,
-    "head_dim v_head_dim global_head_dim linear_key_head_dim linear_value_head_dim index_head_dim kv_channels": 16,
-    "kv_lora_rank q_lora_rank hidden_size_per_layer_input state_size mamba_d_state ssm_state_size": 16,
-    "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size chunk_size mamba_n_heads mamba_num_heads": 8,
-    "mamba_d_head mamba_head_dim": 16,
-    "mamba_d_ssm": 128,
-    "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,
-    "num_experts_per_tok moe_topk moe_k top_k_experts": 2,
-    "n_group topk_group first_k_dense_replace n_groups": 1,
-    "num_kv_shared_layers": 0,
-    "max_position_embeddings n_positions": 128,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-SMALL = {name: value for names, value in SMALL.items() for name in names.split()}
-NEEDED_IF_UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
-THAT_MATTER = {
-    "final_logit_softcapping": 2.0, "logits_soft_cap": 2.0, "output_logit_soft_cap": 2.0, "logit_scale": 0.4,
-    "logits_scaling": 3.0, "lm_head_multiplier": 0.6, "output_multiplier": 0.7, "is_decoder": True,
-}  # fmt: skip
+CAUSAL, MASKED = transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM
+SEQ2SEQ, SPEECH = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForSpeechSeq2Seq
+# Enough tokens that their logits outweigh any other tensor of a tiny model, and a budget far below that.
+ROWS, LENGTH, BUDGET = 64, 16, 2**20
+SOUNDS = {"whisper": (80, 32), "seamless_m4t": (32, 160), "seamless_m4t_v2": (32, 160), "cohere_asr_v2": (32, 128)}
 
 
-def tiny_config(kind, keep_depth=False, **overrides):
-    fields = {field.name for field in dataclasses.fields(kind)} | set(inspect.signature(kind.__init__).parameters)
-    default = kind()
-    values = {name: value for name, value in THAT_MATTER.items() if name in fields}
-    for name, value in SMALL.items():
-        is_depth = "layer" in name and value == 2
-        current = vars(default).get(name)
-        if name in fields and (isinstance(current, int) or name in NEEDED_IF_UNSET) and not (keep_depth and is_depth):
-            values[name] = value
-    for name in kind.sub_configs:
-        if isinstance(part := getattr(default, name, None), PretrainedConfig):
-            values[name] = tiny_config(type(part), keep_depth).to_dict()
-    return kind(**{**values, **overrides})
-
-
-def tiny_model(model_type, auto=AutoModelForCausalLM, keep_depth=False, **overrides):
-    config = tiny_config(CONFIG_MAPPING[model_type], keep_depth, **overrides)
+def tiny_model(model_type, auto=CAUSAL, keep_depth=False, **overrides):
+    kind = CONFIG_MAPPING[model_type]
+    roles = {name: True for name in ("is_decoder", "causal") if auto is CAUSAL and hasattr(kind, name)}
+    config = tiny_config(kind, keep_depth, **{**roles, **overrides})
+    if auto in (SEQ2SEQ, SPEECH) and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 1
     with torch.device("meta"):
         if sum(parameter.numel() for parameter in auto.from_config(config).parameters()) > 3e7:
             raise MemoryError("still large")
+    config.use_cache = False
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).to(DEVICE).train()
     head = model.get_output_embeddings()
@@ -70,6 +37,9 @@ def tiny_model(model_type, auto=AutoModelForCausalLM, keep_depth=False, **overri
         with torch.no_grad():
             for parameter in head.parameters():
                 parameter.normal_(std=0.5)  # logits that reach 10, and a bias that is not zero
+    for name, buffer in model.named_buffers():
+        if name.endswith("logits_bias"):
+            buffer.normal_()
     return model
 
 
@@ -78,11 +48,46 @@ def batch(rows=2, length=9):
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.masked_fill(ids % 4 == 0, -100)}
 
 
-def step(model, inputs, **extra):
+def inputs_for(model, rows=2, length=9):
+    """With labels unlike the input: a model that does not shift them would have next to no loss or gradient."""
+    inputs, config = {**batch(rows, length), "labels": batch(rows, length)["labels"]}, model.config
+    if config.model_type == "git":
+        size = config.vision_config.image_size
+        return {**inputs, "pixel_values": torch.randn(rows, 3, size, size, device=DEVICE)}
+    if not config.is_encoder_decoder or model.main_input_name == "input_ids":
+        return inputs
+    shape = (4000,) if model.main_input_name == "input_values" else SOUNDS.get(config.model_type, (32, 80))
+    return {model.main_input_name: torch.randn(rows, *shape, device=DEVICE), "labels": inputs["labels"]}
+
+
+def watch_heads(monkeypatch):
+    """A list that gets the `Head` of each call that the Hugging Face layer makes of the linear functions."""
+    heads = []
+
+    def watched(head, *args, **kwargs):
+        heads.append(head)
+        return score_head(head, *args, **kwargs)
+
+    for module in (interception, scoring, trl_seam):
+        monkeypatch.setattr(module, "score_head", watched)
+    return heads
+
+
+@contextlib.contextmanager
+def no_logits(tokens, classes=VOCABULARY):
+    """Fails if a tensor as large as the logits is allocated, even at two bytes each."""
+    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (DEVICE == "cuda")
+    with profile(activities=activities, profile_memory=True) as profiled:
+        yield
+    sizes = [event.nbytes() for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    assert 0 < max(sizes) < 2 * tokens * classes, f"{max(sizes)} bytes were allocated at once"
+
+
+def step(model, inputs, call=None, **extra):
     """The outputs, and the gradients by name."""
-    torch.manual_seed(1)
+    transformers.set_seed(1)
     model.zero_grad()
-    outputs = model(**inputs, **extra, use_cache=False)
+    outputs = (call or model)(**inputs, **extra)
     outputs.loss.backward()
     return outputs, {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
@@ -93,3 +98,11 @@ def assert_same_step(actual, expected, tolerance=1e-4):
     largest = max(each.norm() for each in expected[1].values())
     for name, gradient in expected[1].items():
         assert (actual[1][name] - gradient).norm() <= tolerance * (gradient.norm() + 0.01 * largest), name
+
+
+def assert_fused_step(model, inputs, expected, tolerance=1e-4):
+    with no_logits(inputs["labels"].numel()):
+        actual = step(model, inputs)
+    assert actual[0].logits is None
+    assert_same_step(actual, expected, tolerance)
+    return actual

@@ -1,0 +1,180 @@
+"""Finding a model's output layer, and reading it, with any PEFT adapters on it, as a `Head`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..core.torch_internals import children_of, forward_hooks
+from ..linear.functional import Head
+from ..parallel.dtensor import is_dtensor
+from ..parallel.head_call import Result, inside_call, origin, why_not_plain_linear, why_output_is_needed
+from .refusals import UnsupportedModelError
+
+
+def transformers_model(model: nn.Module) -> Any:
+    """The one inside any PEFT, DDP, DeepSpeed or `torch.compile` wrapper, or None."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+
+
+def language_model(model: nn.Module) -> Any:
+    found = transformers_model(model)
+    if found is None:
+        raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model, and contains none")
+    if found.get_output_embeddings() is None:
+        raise UnsupportedModelError(f"{type(found).__name__} has no output layer: `get_output_embeddings()` is None")
+    return found
+
+
+def output_layer(model: Any) -> nn.Module:
+    """Some models name a small network as their output embeddings. Its last Linear makes the logits."""
+    layer = model.get_output_embeddings()
+    while not (isinstance(layer, nn.Linear) or origin(type(layer).forward).startswith(("peft.", "torch."))):
+        linears = [child for child in layer.children() if hasattr(child, "out_features")]
+        if not linears:
+            break
+        layer = linears[-1]
+    return layer
+
+
+def ancestors(model: nn.Module, layer: nn.Module) -> list[nn.Module]:
+    """From the model down to the layer's parent. An output layer lies near the top, and is made last."""
+    children = [child for child in children_of(model).values() if child is not None][::-1]
+    for child in children:
+        if child is layer:
+            return [model]
+    for child in children:
+        if path := ancestors(child, layer):
+            return [model, *path]
+    return []
+
+
+def peft_kind(layer: nn.Module) -> str | None:
+    """By the owner of `forward`: a subclass with another may compute anything, and PEFT need not be installed."""
+    forward = type(layer).forward
+    if forward.__module__ == "peft.tuners.lora.layer" and forward.__qualname__ == "Linear.forward":
+        return "lora"
+    if forward.__module__ == "peft.tuners.trainable_tokens.layer":
+        return "tokens"
+    if forward.__module__ == "peft.utils.other":
+        return "wrapper"
+    return None
+
+
+def wrapped_layer(layer: Any) -> nn.Module:
+    """The layer that one of PEFT's passes its input to."""
+    if peft_kind(layer) != "wrapper":
+        return layer.base_layer
+    if hasattr(layer, "token_adapter"):
+        return layer.token_adapter
+    names = layer.active_adapters
+    is_active = names and not layer.disable_adapters and all(name in layer.modules_to_save for name in names)
+    return layer.modules_to_save[names[0]] if is_active else layer.original_module
+
+
+def active_adapters(layer: Any) -> list[str]:
+    kind = peft_kind(layer)
+    if kind == "wrapper" or layer.disable_adapters or layer.merged:
+        return []
+    own = layer.lora_A if kind == "lora" else layer.trainable_tokens_delta
+    return [name for name in layer.active_adapters if name in own]
+
+
+def base_linear(layer: nn.Module) -> Any:
+    return layer if peft_kind(layer) is None else base_linear(wrapped_layer(layer))
+
+
+def why_not_a_head(layer: Any) -> str | None:
+    kind = peft_kind(layer)
+    if kind is None:
+        return why_not_plain_linear(layer)
+    if kind != "wrapper" and layer.disable_adapters and layer.merged:
+        return "has adapters that are both merged and disabled"
+    names = active_adapters(layer)
+    if names and is_dtensor(layer.get_base_layer().weight) and not is_fully_sharded(layer):
+        return "has an adapter and is split by tensor parallelism"
+    for name in names if kind == "lora" else ():
+        if name in layer.lora_variant:
+            return f"has a variant of LoRA on it, {type(layer.lora_variant[name]).__name__}"
+        if reason := why_not_plain_linear(layer.lora_B[name]):
+            return f"has an adapter that {reason}"
+    return why_output_is_needed(layer) or why_not_a_head(wrapped_layer(layer))
+
+
+def is_fully_sharded(layer: Any) -> bool:
+    """Whether its weight is a DTensor only until its own call gathers it."""
+    hooks = forward_hooks(layer) + forward_hooks(layer.get_base_layer())
+    return any(origin(hook).startswith("torch.distributed.fsdp") for hook in hooks)
+
+
+def why_not_fusable(model: nn.Module, layer: nn.Module) -> str | None:
+    if reason := why_not_a_head(layer):
+        return f"its output layer {reason}"
+    for module in ancestors(model, layer)[1:]:
+        # ZeRO-3 fetches each parameter in its owner's call. FSDP would free the head's when this module returns.
+        hooks = [hook for hook in forward_hooks(module) if not origin(hook).startswith("deepspeed.")]
+        if hooks or origin(type(module).forward).startswith("torch.distributed."):
+            return f"the {type(module).__name__} around its output layer has hooks, or is an FSDP unit"
+    return None
+
+
+def with_adapter(head: Head, hidden: Tensor, weight: Tensor) -> Head:
+    """PEFT keeps adapters in fp32 beside a head in half precision."""
+    hidden, weight = hidden.to(head.hidden.dtype), weight.to(head.weight.dtype)
+    if head.adapter_hidden is not None and head.adapter_weight is not None:
+        hidden, weight = torch.cat([head.adapter_hidden, hidden], -1), torch.cat([head.adapter_weight, weight], -1)
+    return head._replace(adapter_hidden=hidden, adapter_weight=weight)
+
+
+def with_bias(head: Head, bias: Tensor) -> Head:
+    bias = bias.to(head.weight.device, head.weight.dtype)
+    if is_dtensor(head.bias):
+        bias = torch.distributed.tensor.DTensor.from_local(bias, head.bias.device_mesh)  # type: ignore[union-attr]
+    return head._replace(bias=bias if head.bias is None else head.bias + bias)
+
+
+def with_token_rows(head: Head, layer: Any, names: list[str]) -> Head:
+    """Trainable tokens replace rows of the weight. The change is an adapter whose weight is one-hot."""
+    rows = torch.tensor([row for name in names for row in layer.token_indices[name]], device=head.weight.device)
+    values = torch.cat([layer.trainable_tokens_delta[name].to(head.weight) for name in names])
+    if len(rows) > head.weight.shape[1]:  # the one-hot weight would outgrow the head
+        return head._replace(weight=head.weight.index_copy(0, rows, values))
+    one_hot = head.weight.new_zeros(len(head.weight), len(rows)).scatter_(0, rows[None], 1)
+    change = head.hidden @ values.T - head.hidden @ head.weight[rows].T
+    return with_adapter(head, change, one_hot)
+
+
+def with_lora(head: Head, layer: Any, names: list[str], hidden: Tensor, score: Callable[[Head], Result]) -> Result:
+    if not names:
+        return score(head)
+    down, up, scaling = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.scaling[names[0]]
+
+    def inside_up(low_rank: Tensor) -> Result:
+        adapted = with_adapter(head, low_rank * scaling, up.weight)
+        adapted = adapted if up.bias is None else with_bias(adapted, up.bias * scaling)
+        return with_lora(adapted, layer, names[1:], hidden, score)
+
+    dropped = layer.lora_dropout[names[0]](layer._cast_input_dtype(hidden, down.weight.dtype))
+    return inside_call(up, down(dropped), inside_up)
+
+
+def with_head(layer: Any, hidden: Tensor, score: Callable[[Head], Result]) -> Result:
+    """`score` of the layer as a `Head`, inside the call of every module whose parameters that holds."""
+    kind = peft_kind(layer)
+
+    def inside(hidden: Tensor) -> Result:
+        if kind is None:
+            return score(Head(hidden, layer.weight, layer.bias))
+        names = active_adapters(layer)
+
+        def adapted(head: Head) -> Result:
+            if kind == "tokens" and names:
+                return score(with_token_rows(head, layer, names))
+            return with_lora(head, layer, names, hidden, score)
+
+        return with_head(wrapped_layer(layer), hidden, adapted)
+
+    return inside_call(layer, hidden, inside)

@@ -1,0 +1,32 @@
+"""The two ways of saying that something is not fused: an error, and a warning given once."""
+
+import warnings
+import weakref
+
+import torch
+from torch import nn
+
+from ..core.torch_internals import constant_when_compiling
+
+WARNED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+class UnsupportedModelError(ValueError):
+    """The model cannot do what was asked of it."""
+
+
+class NotFusedWarning(UserWarning):
+    """A call gave the right result, but built the full logits to get it."""
+
+
+@constant_when_compiling  # so that it warns while tracing, and breaks no graph
+def warn(name: str, reason: str) -> bool:
+    warnings.warn(f"{name} is not fused, because {reason}", NotFusedWarning, stacklevel=2)
+    return True
+
+
+def warn_once(model: nn.Module, reason: str) -> None:
+    reasons = set() if torch.compiler.is_compiling() else WARNED.setdefault(model, set())
+    if reason not in reasons:
+        reasons.add(reason)
+        warn(type(model).__name__, reason)

@@ -1,0 +1,62 @@
+"""The places where `Trainer` goes around a model's own loss. Nothing here acts on a model that is not patched."""
+
+import functools
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from . import trl_seam
+from .heads import transformers_model
+from .options import options_of, patch_of
+from .refusals import warn_once
+from .smoothing import Method, with_fused_smoothing, wrapped
+
+
+def patched_model(trainer: Any) -> Any:
+    inner = transformers_model(trainer.model)
+    return None if inner is None or patch_of(inner) is None else inner
+
+
+def compute_loss(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    takes_logits = trainer.label_smoother is not None or trainer.compute_loss_func is not None
+    if not takes_logits or (inner := patched_model(trainer)) is None:
+        return original(trainer, *args, **kwargs)
+    shifts = type(inner).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return with_fused_smoothing(original, inner, options_of(inner), shifts, trainer, *args, **kwargs)
+
+
+def training_step(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if trl_seam.has_own_head(trainer) and (inner := patched_model(trainer)) is not None:
+        warn_once(inner, f"{type(trainer).__name__} computes its loss with TRL's own head: call hf.patch_trl()")
+    return original(trainer, *args, **kwargs)
+
+
+def prediction_step(
+    original: Method,
+    trainer: Any,
+    model: Any,
+    inputs: Any,
+    prediction_loss_only: bool,
+    ignore_keys: list[str] | None = None,
+) -> Any:
+    inner = None if prediction_loss_only else patched_model(trainer)
+    if inner is not None and inputs.get("labels") is not None:
+        options = options_of(inner)
+        if options.loss_only_eval:
+            raise ValueError(
+                "compute_metrics and predict need logits, and there are none, because the model was patched with "
+                "loss_only_eval=True. Patch it without that, or set prediction_loss_only=True"
+            )
+        if options.return_stats:  # Trainer takes every other field of the outputs for a prediction
+            usual = getattr(inner.config, "keys_to_ignore_at_inference", ["cache", "past_key_values"])
+            ignore_keys = [*(usual if ignore_keys is None else ignore_keys), "stats"]
+    return original(trainer, model, inputs, prediction_loss_only, ignore_keys)
+
+
+@functools.cache
+def adapt_trainer() -> None:
+    if not transformers.utils.is_accelerate_available():  # there is no Trainer without it
+        return
+    for method in (compute_loss, training_step, prediction_step):
+        setattr(transformers.Trainer, method.__name__, wrapped(getattr(transformers.Trainer, method.__name__), method))

@@ -1,0 +1,217 @@
+"""Whatever a model does to its logits, it gets the unpatched result: fused, or else with one warning that says why."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+from crossent_triton import hf
+
+from ..oracle import DEVICE
+from .tiny_configs import tiny_config
+from .tiny_models import (
+    BUDGET,
+    LENGTH,
+    MASKED,
+    ROWS,
+    VOCABULARY,
+    assert_fused_step,
+    assert_same_step,
+    batch,
+    step,
+    tiny_model,
+)
+
+pytestmark = pytest.mark.host
+
+
+class Custom(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, ban=None, **unused):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        if ban is not None:
+            logits[..., ban:] = -1e4
+        return transformers.modeling_outputs.CausalLMOutput(self.ending(self, logits, labels), logits)
+
+
+def custom(ending):
+    model = Custom(tiny_model("llama").config).to(DEVICE)
+    model.lm_head.weight.data.normal_(std=0.5)
+    model.ending = ending
+    model.offsets = nn.Parameter(torch.randn(1, VOCABULARY, device=DEVICE))
+    model.scale = nn.Parameter(torch.tensor(0.5, device=DEVICE), requires_grad=False)
+    model.register_buffer("fixed", torch.rand(VOCABULARY, device=DEVICE))
+    return model
+
+
+def usual(model, logits, labels):
+    return model.loss_function(logits, labels, logits.shape[-1])
+
+
+def after(change):
+    return lambda model, logits, labels: usual(model, change(model, logits), labels)
+
+
+def flat(logits, labels, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), labels.flatten(), **options)
+
+
+def in_place(model, logits):
+    logits /= 4
+    logits += model.fixed
+    return logits.mul_(2).tanh_() * 3
+
+
+def masked_tokens(model, logits, labels):
+    kept = labels[:, 1:] % 3 == 1
+    return nn.CrossEntropyLoss()(logits[..., :-1, :][kept].contiguous(), labels[:, 1:][kept])
+
+
+def per_token(model, logits, labels):
+    losses = flat(logits[:, 2:], labels[:, 2:], reduction="none")
+    return (losses * torch.linspace(0, 0.01, len(losses), device=DEVICE)).sum()
+
+
+FUSED = {
+    "a trainable bias under a cap": after(lambda model, z: 3 * torch.tanh((z + model.offsets) / 2)),
+    "a buffer as bias, after a scale": after(lambda model, z: model.fixed + z.float() * 0.3),
+    "a frozen tensor as scale": after(lambda model, z: model.scale * z),
+    "steps in place": after(in_place),
+    "a padded head": after(lambda model, z: (z + model.offsets)[..., :-30]),
+    "a shift of its own": lambda model, z, labels: flat(z[:, :-1].to(labels.device, torch.float32), labels[:, 1:]),
+    "a mask of tokens": masked_tokens,
+    "a weight for each token": per_token,
+    "class weights and smoothing": lambda model, z, labels: flat(z, labels, weight=model.fixed, label_smoothing=0.1),
+    "two losses": lambda model, z, labels: usual(model, z, labels) + flat(z[:, :-2] / 2, labels[:, 2:]),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused(name, heads):
+    model, inputs = custom(FUSED[name]), batch(ROWS, LENGTH)
+    expected = step(model, inputs)
+    assert_fused_step(hf.patch(model, max_workspace_bytes=BUDGET), inputs, expected)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return logits * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def edited_through_a_view(model, logits, labels):
+    rows = logits.view(-1, VOCABULARY)
+    logits[..., 100:] = -30
+    return F.cross_entropy(rows, labels.flatten())
+
+
+def scaled_through_a_view(model, logits, labels):
+    logits[:, :4].mul_(3)
+    return usual(model, logits, labels)
+
+
+def read_without_gradient(model, logits, labels):
+    with torch.no_grad():
+        highest = logits.max()
+    return usual(model, logits, labels) / highest
+
+
+def insists_on_a_tensor(model, logits):
+    if not isinstance(logits, torch.Tensor):
+        raise TypeError("not a tensor")
+    return logits
+
+
+NOT_FUSED = {
+    "`clamp`": after(lambda model, z: z.clamp(-5, 5)),
+    "`__mul__`": after(lambda model, z: z * model.offsets),
+    "`__rmul__`": after(lambda model, z: -1.0 * z),
+    "`__add__`": after(lambda model, z: z.tanh() + model.offsets),
+    "`__getitem__`": after(lambda model, z: z[..., 1:]),
+    "`__setitem__`": edited_through_a_view,
+    "`cat`": after(lambda model, z: torch.cat([z, z], -1)),
+    "`transpose`": lambda model, z, labels: F.cross_entropy(z.transpose(1, 2), labels),
+    "`logsumexp`": lambda model, z, labels: usual(model, z, labels) + 0.1 * z.logsumexp(-1).mean(),
+    "`max`": read_without_gradient,
+    "a view has changed": scaled_through_a_view,
+    "class indices": lambda model, z, labels: F.cross_entropy(z[0], model.fixed.softmax(0).expand(9, -1)),
+    "autograd.Function": lambda model, z, labels: usual(model, z, labels) + Doubled.apply(z).square().mean(),
+    "as a tensor": after(insists_on_a_tensor),
+}
+
+
+def check_warns_once(model, reason, inputs=None, **options):
+    """For a model that is patched already."""
+    inputs = inputs or batch()
+    with pytest.warns(hf.NotFusedWarning, match=reason) as given:
+        first, second = step(model, inputs, **options), step(model, inputs, **options)
+    assert [each.category for each in given] == [hf.NotFusedWarning]
+    expected = step(hf.unpatch(model), inputs, **options)
+    for actual in (first, second):
+        assert_same_step(actual, expected)
+        assert type(actual[0].logits) is torch.Tensor and torch.equal(actual[0].logits, expected[0].logits)
+
+
+@pytest.mark.parametrize("reason", NOT_FUSED)
+def test_not_fused(reason):
+    check_warns_once(hf.patch(custom(NOT_FUSED[reason])), reason)
+
+
+def test_changes_after_patching_are_followed(heads):
+    model, inputs = hf.patch(tiny_model("gemma2")), batch()
+    step(model, inputs)
+    model.config.final_logit_softcapping = 5.0
+    assert_same_step(step(model, inputs), step(hf.unpatch(model), inputs))
+    assert len(heads) == 2
+
+    model = hf.patch(custom(FUSED["a frozen tensor as scale"]))
+    assert model(**inputs).logits is None
+    check_warns_once(model, "`__setitem__`", ban=95)
+    assert hf.patch(model)(**inputs).logits is None
+    model.scale.requires_grad_()
+    check_warns_once(model, "`mul`")
+    assert model.scale.grad != 0
+
+
+def test_heads_that_are_more_than_a_linear():
+    model = hf.patch(tiny_model("llama"))
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.abs())
+    check_warns_once(model, "a hook on its output")
+    model = hf.patch(tiny_model("llama"))
+    model.lm_head.forward = lambda hidden: F.linear(hidden, model.lm_head.weight).abs()
+    check_warns_once(model, "`forward` replaced")
+    model = hf.patch(tiny_model("bert", MASKED))
+    model.cls.register_forward_hook(lambda module, inputs, logits: logits.abs())
+    check_warns_once(model, "around its output layer")
+    check_warns_once(hf.patch(tiny_model("mobilebert", MASKED)), "does not call the layer")
+
+
+def test_a_head_for_each_codebook():
+    config = tiny_config(transformers.MusicgenDecoderConfig, num_codebooks=2)
+    inputs = {"input_ids": batch(4)["input_ids"], "labels": batch(4)["input_ids"].view(2, 2, 9).transpose(1, 2)}
+    check_warns_once(hf.patch(transformers.MusicgenForCausalLM(config).to(DEVICE)), "ModuleList, not a Linear", inputs)
+
+
+def test_a_hook_on_the_input_of_the_head_runs_once(heads):
+    model, inputs, calls = tiny_model("llama"), batch(), []
+    model.lm_head.register_forward_pre_hook(lambda module, args: calls.append(1) or (args[0] * 2,))
+    expected = step(model, inputs)
+    assert_same_step(step(hf.patch(model), inputs), expected)
+    assert len(calls) == 2
+
+
+def test_options_apply_to_edited_logits_or_raise():
+    def banned(**options):
+        return custom(lambda model, z, labels: flat(z.clamp(-5, 5), labels, **options))
+
+    model, reference, inputs = banned(), banned(label_smoothing=0.3), batch()
+    reference.load_state_dict(model.state_dict())
+    with pytest.warns(hf.NotFusedWarning):
+        assert_same_step(step(hf.patch(model, label_smoothing=0.3), inputs), step(reference, inputs))
+    model = hf.patch(custom(lambda model, z, labels: -z.log_softmax(-1)[..., 0].mean()), z_loss=0.1)
+    with pytest.raises(hf.UnsupportedModelError, match="z_loss and return_stats cannot apply"):
+        model(**inputs)

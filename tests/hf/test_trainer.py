@@ -1,0 +1,82 @@
+"""transformers' Trainer on a patched model."""
+
+import pytest
+import torch
+import transformers
+
+from crossent_triton import hf
+
+from .tiny_models import BUDGET, CAUSAL, MASKED, SEQ2SEQ, tiny_model
+from .trainers import arguments, assert_same_run, rows, trained
+
+pytest.importorskip("accelerate")
+pytestmark = pytest.mark.host
+
+
+def mean_logit(prediction):
+    logits = prediction.predictions
+    return {"mean_logit": float(abs(logits[0] if isinstance(logits, tuple) else logits).mean())}
+
+
+def trainer_of(model, directory, compute_metrics=mean_logit, compute_loss_func=None, **options):
+    data = rows()
+    if model.config.is_encoder_decoder:  # as its collator would, since label smoothing withholds the labels
+        data = [{**row, "decoder_input_ids": [1, *row["input_ids"][:-1]]} for row in data]
+    return transformers.Trainer(
+        model, arguments(transformers.TrainingArguments, directory, **options), train_dataset=data,
+        eval_dataset=data[:4], compute_metrics=compute_metrics, compute_loss_func=compute_loss_func,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "options"),
+    [
+        ("gemma2", CAUSAL, {"gradient_accumulation_steps": 2}),
+        ("gemma2", CAUSAL, {"bf16": True}),
+        ("gemma2", CAUSAL, {"label_smoothing_factor": 0.2, "gradient_accumulation_steps": 2}),
+        ("gemma2", CAUSAL, {"label_smoothing_factor": 0.2, "bf16": True}),
+        ("t5", SEQ2SEQ, {"label_smoothing_factor": 0.2}),
+        ("bert", MASKED, {"label_smoothing_factor": 0.2}),
+    ],
+)
+def test_the_same_curve_and_metrics(family, auto, options, tmp_path, heads):
+    options = {**options, "eval_strategy": "steps", "eval_steps": 3}
+    expected = trained(trainer_of(tiny_model(family, auto), tmp_path, **options))
+    assert not heads and any("eval_mean_logit" in entry for entry in expected[0])
+    model = hf.patch(tiny_model(family, auto), max_workspace_bytes=BUDGET, return_stats=True)
+    actual = trained(trainer_of(model, tmp_path, **options), fused=True)
+    assert len(heads) == 3 * options.get("gradient_accumulation_steps", 1)
+    assert_same_run(actual, expected, 2e-2 if options.get("bf16") else 1e-4)
+
+
+def test_accuracy_is_logged_from_stats_under_mixed_precision(tmp_path, heads):
+    seen = []
+
+    class WithAccuracy(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            seen.append((outputs.logits, outputs.stats.argmax[:, :-1] >= 0, inputs["labels"][:, 1:] != -100))
+            return loss
+
+    options = arguments(transformers.TrainingArguments, tmp_path, bf16=True, max_steps=1)
+    WithAccuracy(hf.patch(tiny_model("llama"), return_stats=True), options, train_dataset=rows()).train()
+    ((logits, predicted, counted),) = seen
+    assert logits is None and torch.equal(predicted, counted)
+
+
+def test_loss_only_eval_says_why_there_are_no_metrics(tmp_path, heads):
+    expected = trainer_of(tiny_model("llama"), tmp_path, None).evaluate()["eval_loss"]
+    model = hf.patch(tiny_model("llama"), loss_only_eval=True)
+    assert trainer_of(model, tmp_path, None).evaluate()["eval_loss"] == pytest.approx(expected, 1e-5)
+    with pytest.raises(ValueError, match=r"compute_metrics and predict need logits.*loss_only_eval"):
+        trainer_of(model, tmp_path).evaluate()
+
+
+def test_a_loss_function_of_the_trainers_own_warns(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        return outputs.logits.square().mean()
+
+    expected = trained(trainer_of(tiny_model("llama"), tmp_path, compute_loss_func=loss))
+    with pytest.warns(hf.NotFusedWarning, match="compute_loss_func"):
+        actual = trained(trainer_of(hf.patch(tiny_model("llama")), tmp_path, compute_loss_func=loss))
+    assert_same_run(actual, expected)

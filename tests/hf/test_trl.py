@@ -1,0 +1,174 @@
+"""TRL's trainers give the same curves and metrics on our head as on their own."""
+
+import pytest
+import torch
+
+from crossent_triton import hf
+
+from ..oracle import DEVICE
+from .tiny_models import BUDGET, LENGTH, ROWS, VOCABULARY, batch, tiny_model
+from .trainers import arguments, assert_same_run, rows, tokenizer, trained
+
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+pytestmark = pytest.mark.host
+
+
+@pytest.fixture(autouse=True)
+def unpatched_afterwards():
+    yield
+    hf.unpatch_trl()
+
+
+def model(seed=0):
+    made = tiny_model("gemma2", num_hidden_layers=1)
+    made.lm_head.weight.data.mul_(0.3 + 0.1 * seed)
+    return made
+
+
+def texts(*names, count=2 * ROWS, **constants):
+    generator = torch.Generator().manual_seed(4)
+
+    def text():
+        return " " + " ".join(map(str, torch.randint(10, 90, (LENGTH // 2,), generator=generator).tolist()))
+
+    made = [{name: text() for name in names} for _ in range(count)]
+    return datasets.Dataset.from_list(
+        [{**row, **{name: values[i % 2] for name, values in constants.items()}} for i, row in enumerate(made)]
+    )
+
+
+def reward(completion_ids, **unused):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def sft(folder, student=None, **options):
+    data = datasets.Dataset.from_list(rows())
+    options = arguments(trl.SFTConfig, folder, **options)
+    return trl.SFTTrainer(student or model(), options, train_dataset=data, processing_class=tokenizer())
+
+
+def dpo(folder):
+    options = arguments(trl.DPOConfig, folder, use_weighting=True)
+    data = texts("prompt", "chosen", "rejected")
+    return trl.DPOTrainer(model(), model(1), options, train_dataset=data, processing_class=tokenizer())
+
+
+def kto(folder):
+    data = texts("prompt", "completion", label=(True, False))
+    options = arguments(trl.KTOConfig, folder)
+    return trl.KTOTrainer(model(), model(1), options, train_dataset=data, processing_class=tokenizer())
+
+
+def sampling(kind, folder, **options):
+    return arguments(kind, folder, max_completion_length=LENGTH // 2, temperature=0.8, **options)
+
+
+def grpo(folder, kind=trl.GRPOTrainer, **options):
+    options = sampling(trl.GRPOConfig, folder, num_generations=4, **options)
+    return kind(model(), reward, options, train_dataset=texts("prompt"), processing_class=tokenizer())
+
+
+class WithSupport(trl.GRPOTrainer):
+    """Only vLLM reports the tokens that top-k kept. This reports sets of the same form, which hold the sampled one."""
+
+    def _generate_single_turn(self, *args, **kwargs):
+        completions, log_probs, _ = super()._generate_single_turn(*args, **kwargs)
+        kept = [[[(token + 7 * i) % VOCABULARY for i in range(2 + token % 4)] for token in ids] for ids in completions]
+        return completions, log_probs, kept
+
+
+def rloo(folder):
+    options = sampling(trl.RLOOConfig, folder, num_generations=4, beta=0.0)
+    return trl.RLOOTrainer(model(), reward, options, train_dataset=texts("prompt"), processing_class=tokenizer())
+
+
+def distillation(folder, beta):
+    options = sampling(trl.DistillationConfig, folder, beta=beta)
+    teacher = tiny_model("granite", hidden_size=32)
+    return trl.DistillationTrainer(model(), teacher, options, texts("prompt"), processing_class=tokenizer())
+
+
+TRAINERS = {
+    "SFT": sft,
+    "SFT with label smoothing": lambda folder: sft(folder, label_smoothing_factor=0.2),
+    "DPO": dpo,
+    "KTO": kto,
+    "GRPO": grpo,
+    "GRPO with top_k": lambda folder: grpo(folder, WithSupport, top_k=5),
+    "RLOO": rloo,
+    "distillation by KL": lambda folder: distillation(folder, 0.0),
+    "distillation by Jensen-Shannon": lambda folder: distillation(folder, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_the_same_curve_and_metrics(name, tmp_path, heads, monkeypatch):
+    expected = trained(TRAINERS[name](tmp_path))
+    hf.patch_trl(max_workspace_bytes=1.5 * BUDGET)  # DPO has twice the tokens
+    heads.clear()  # of the calls that checked the seam
+    monkeypatch.delattr(trl.kernels.ChunkedLogProbFunction, "forward")
+    monkeypatch.delattr(trl.kernels.chunked_divergence.ChunkedDivergenceFunction, "forward")
+    assert_same_run(trained(TRAINERS[name](tmp_path), fused=True), expected)
+    assert len(heads) >= 3
+
+
+def test_the_whole_seam_on_the_kernels(launches, heads):
+    fused, inputs = tiny_model("gemma2"), batch()
+    fused.config.unpadded_vocab_size = VOCABULARY - 9
+    fields = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
+    trl.trainer.utils.add_fused_lm_head(fused, temperature=0.7, outputs=fields[:-1])
+    support = inputs["input_ids"][..., None] + torch.tensor([0, 100, 200, 300], device=DEVICE)
+    support[:, ::2, 2:] = -1
+
+    def results():
+        fused.zero_grad()
+        outputs = fused(**inputs, fused_lm_head=True, support_ids=support, score_ids=support[..., 1:])
+        (outputs.loss + outputs.entropy.mean() + outputs.score_log_probs.mean()).backward()
+        return [outputs[name] for name in fields], [each.grad for each in fused.parameters()]
+
+    expected = results()
+    hf.patch_trl()
+    heads.clear()
+    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
+    assert len(heads) == 1
+
+
+def test_a_patched_model_alone_warns(tmp_path):
+    with pytest.warns(hf.NotFusedWarning, match=r"call hf\.patch_trl\(\)"):
+        sft(tmp_path, hf.patch(model()), max_steps=1).train()
+
+
+def test_unpatch_restores():
+    def seam():
+        distillation = trl.trainer.distillation_trainer
+        utils = trl.trainer.utils
+        return utils._ChunkedLogProbFunction, distillation._chunked_divergence_loss, trl.SFTTrainer.compute_loss
+
+    before = seam()
+    hf.patch_trl()
+    hf.patch_trl()
+    assert all(now is not then for now, then in zip(seam(), before, strict=True))
+    hf.unpatch_trl()
+    assert seam() == before
+
+
+@pytest.mark.parametrize("change", ["gone", "arguments", "results"])
+def test_a_version_that_does_not_fit_is_refused(change, monkeypatch):
+    utils = trl.trainer.utils
+    own = utils._ChunkedLogProbFunction
+
+    class Other:
+        forward = own.forward if change == "results" else lambda ctx, hidden, weight, something_new: None
+
+        def apply(*arguments):
+            log_probs, *rest = own.apply(*arguments)
+            return -log_probs, *rest
+
+    if change == "gone":
+        monkeypatch.delattr(utils, "_ChunkedLogProbFunction")
+    else:
+        monkeypatch.setattr(utils, "_ChunkedLogProbFunction", Other)
+    reason = {"gone": "no attribute", "arguments": "something_new", "results": "on a test input"}[change]
+    with pytest.raises(ImportError, match=f"does not fit TRL {trl.__version__}: .*{reason}"):
+        hf.patch_trl()
+    assert getattr(utils, "_ChunkedLogProbFunction", Other) is Other
