@@ -1,4 +1,4 @@
-"""Direct preference optimisation on `linear_token_stats`: prefer a sentence to the same words shuffled."""
+"""Direct preference optimisation on `hf.token_stats`: prefer a sentence to the same words shuffled."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from text import token_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from crossent_triton import linear_token_stats
+from crossent_triton import hf
 
 NAME, PROMPT, BETA = "distilbert/distilgpt2", 8, 0.1
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,10 +20,7 @@ optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-5)
 def answer_log_probability(model, ids):
     labels = ids.clone()
     labels[:, :PROMPT] = -100
-    hidden = model.base_model(ids).last_hidden_state
-    # In bf16, rounding the logits would move these log-probabilities by more than a step of training does.
-    stats = linear_token_stats(hidden, model.lm_head.weight, labels, shift=True, logits_dtype=torch.float32)
-    return stats.log_probs.sum(-1)
+    return hf.token_stats(model, input_ids=ids, labels=labels).log_probs.sum(-1)
 
 
 for step, chosen in enumerate(token_rows(AutoTokenizer.from_pretrained(NAME), 24).to(device).split(4)[:8]):
