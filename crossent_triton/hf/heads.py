@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..core.torch_internals import children_of, forward_hooks
+from ..core.torch_internals import children_of, constant_when_compiling, forward_hooks
 from ..linear.functional import Head
 from ..parallel.dtensor import is_dtensor
 from ..parallel.head_call import Result, inside_call, origin, why_not_plain_linear, why_output_is_needed
@@ -53,8 +53,13 @@ def ancestors(model: nn.Module, layer: nn.Module) -> list[nn.Module]:
 
 
 def peft_kind(layer: nn.Module) -> str | None:
+    return peft_kind_of_class(type(layer))
+
+
+@constant_when_compiling
+def peft_kind_of_class(kind: type[nn.Module]) -> str | None:
     """By the owner of `forward`: a subclass with another may compute anything, and PEFT need not be installed."""
-    forward = type(layer).forward
+    forward = kind.forward
     if forward.__module__ == "peft.tuners.lora.layer" and forward.__qualname__ == "Linear.forward":
         return "lora"
     if forward.__module__ == "peft.tuners.trainable_tokens.layer":

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from ..parallel.head_call import origin
 from . import trl_seam
 from .heads import transformers_model
 from .options import options_of, patch_of
@@ -18,12 +19,19 @@ def patched_model(trainer: Any) -> Any:
     return None if inner is None or patch_of(inner) is None else inner
 
 
-def compute_loss(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def shifts_labels(trainer: Any, model: Any, inner: Any) -> bool:
+    """As Trainer decides it for its smoother: by the name of the class, looking through PEFT but not the compiler."""
+    unwrapped = trainer.accelerator.unwrap_model(model)
+    named = inner if origin(type(unwrapped).forward).startswith("peft.") else unwrapped
+    return type(named).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def compute_loss(original: Method, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     takes_logits = trainer.label_smoother is not None or trainer.compute_loss_func is not None
     if not takes_logits or (inner := patched_model(trainer)) is None:
-        return original(trainer, *args, **kwargs)
-    shifts = type(inner).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    return with_fused_smoothing(original, inner, options_of(inner), shifts, trainer, *args, **kwargs)
+        return original(trainer, model, *args, **kwargs)
+    shifts = shifts_labels(trainer, model, inner)
+    return with_fused_smoothing(original, inner, options_of(inner), shifts, trainer, model, *args, **kwargs)
 
 
 def training_step(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:

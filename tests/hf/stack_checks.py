@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from crossent_triton import hf
 from crossent_triton.parallel.dtensor import whole
@@ -202,6 +202,14 @@ def fsdp2_divergence():
 def tensor_parallel():
     style = ColwiseParallel(output_layouts=Replicate())
     check_steps(granite(), parallelize_module(patch(granite()), mesh_of(), {"lm_head": style}))
+
+
+@check
+def head_split_along_its_hidden_dimension_warns():
+    style, inputs = RowwiseParallel(input_layouts=Replicate()), batch()
+    model = parallelize_module(patch(granite()), mesh_of(), {"lm_head": style})
+    with pytest.warns(hf.NotFusedWarning, match="split along its hidden dimension"):
+        torch.testing.assert_close(model(**inputs).loss, granite()(**inputs).loss)
 
 
 @check

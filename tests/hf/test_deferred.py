@@ -177,6 +177,10 @@ def test_changes_after_patching_are_followed(heads):
     assert model.scale.grad != 0
 
 
+class Quantised(nn.Parameter):
+    pass
+
+
 def test_heads_that_are_more_than_a_linear():
     model = hf.patch(tiny_model("llama"))
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.abs())
@@ -184,6 +188,9 @@ def test_heads_that_are_more_than_a_linear():
     model = hf.patch(tiny_model("llama"))
     model.lm_head.forward = lambda hidden: F.linear(hidden, model.lm_head.weight).abs()
     check_warns_once(model, "`forward` replaced")
+    model = hf.patch(tiny_model("llama"))
+    model.lm_head.weight = Quantised(model.lm_head.weight.data)
+    check_warns_once(model, "is quantised")
     model = hf.patch(tiny_model("bert", MASKED))
     model.cls.register_forward_hook(lambda module, inputs, logits: logits.abs())
     check_warns_once(model, "around its output layer")

@@ -83,6 +83,16 @@ def test_fp32_lora_on_a_bfloat16_head(launches, heads):
     assert_same_step(actual, expected, 0.05)
 
 
+def test_lora_on_the_head_compiles_whole():
+    model, inputs = adapted(tiny_model("granite", num_hidden_layers=1), target_modules=["lm_head"]), batch()
+    expected = step(model, inputs)
+    torch.compiler.reset()
+    hf.patch(model).get_base_model().compile(backend="eager", fullgraph=True)
+    actual = step(model, inputs)
+    assert actual[0].logits is None
+    assert_same_step(actual, expected)
+
+
 def test_prompt_tuning(heads):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model, inputs = peft.get_peft_model(tiny_model("granite"), config), batch(ROWS, LENGTH)

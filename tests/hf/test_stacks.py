@@ -16,6 +16,7 @@ NEEDS = {
     "stack_checks:fsdp2_unit_around_the_head_warns": [],
     "stack_checks:fsdp2_divergence": [],
     "stack_checks:tensor_parallel": [],
+    "stack_checks:head_split_along_its_hidden_dimension_warns": [],
     "stack_checks:loaded_with_a_tensor_parallel_plan": ["accelerate"],
     "stack_checks:fsdp2_over_tensor_parallel": [],
     "zero_checks:zero3_after_patching": ["deepspeed"],

@@ -1,5 +1,8 @@
 """transformers' Trainer on a patched model."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -47,6 +50,22 @@ def test_the_same_curve_and_metrics(family, auto, options, tmp_path, heads):
     actual = trained(trainer_of(model, tmp_path, **options), fused=True)
     assert len(heads) == 3 * options.get("gradient_accumulation_steps", 1)
     assert_same_run(actual, expected, 2e-2 if options.get("bf16") else 1e-4)
+
+
+@pytest.mark.parametrize("wrapper", ["peft", "compiler"])
+def test_label_smoothing_through_wrappers(wrapper, tmp_path, heads):
+    def run(prepare):
+        model, options = prepare(tiny_model("granite", num_hidden_layers=1)), {"label_smoothing_factor": 0.2}
+        if wrapper == "peft":
+            peft = pytest.importorskip("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+        else:
+            torch.compiler.reset()
+            options |= {"torch_compile": True, "torch_compile_backend": "eager"}
+        with mock.patch.dict(os.environ):  # where Trainer leaves its choice of compiler
+            return trained(trainer_of(model, tmp_path, **options))
+
+    assert_same_run(run(hf.patch), run(hf.unpatch))
 
 
 def test_accuracy_is_logged_from_stats_under_mixed_precision(tmp_path, heads):

@@ -87,7 +87,7 @@ def step(model, inputs, call=None, **extra):
     """The outputs, and the gradients by name."""
     transformers.set_seed(1)
     model.zero_grad()
-    outputs = (call or model)(**inputs, **extra)
+    outputs = (model if call is None else call)(**inputs, **extra)
     outputs.loss.backward()
     return outputs, {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
