@@ -1,31 +1,40 @@
-"""Check each contender against float64, then time it. Without a GPU, check the kernel in the interpreter."""
+"""Check each contender against float64, then time it. Without a GPU, check the kernels in the interpreter."""
 
 import argparse
 import datetime
+import math
 import sys
 from pathlib import Path
 
-from . import report
-from .run import ROOT, SUITES, run
+from . import report, workers
+from .run import COMPILED_BY, MEASURED_BY, ROOT, Run
+from .suites import SUITES, Selection
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--headline", action="store_true", help="the main tests and cases, in under 8 minutes")
-    parser.add_argument("--tiny", action="store_true", help="rehearse every suite at tiny sizes, on any machine")
-    parser.add_argument("--out", type=Path, help="default: bench/results with --headline, else bench/out")
-    arguments = parser.parse_args()
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases with this in their name")
+    parser.add_argument("--headline", action="store_true", help="the main cases, within 8 minutes")
+    parser.add_argument("--tiny", action="store_true", help="rehearse at tiny sizes, on any machine")
+    parser.add_argument("--workers", type=int, help="processes that compile first; default: one a core; 0: none")
+    parser.add_argument("--out", type=Path, help="default: bench/results with --headline on a GPU, else bench/out")
+    arguments = parser.parse_args(argv)
+    selection = Selection(tuple(arguments.suites), arguments.tiny, arguments.headline, arguments.only)
+    if not (cases := selection.cases()):
+        parser.error("no case matches")
 
-    folder = arguments.out or ROOT / "bench" / ("results" if arguments.headline and not arguments.tiny else "out")
+    kept = selection.headline and selection.timed and not selection.tiny
+    folder = arguments.out or ROOT / "bench" / ("results" if kept else "out")
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{datetime.datetime.now():%Y-%m-%d-%H%M%S}.json"
-    results = run(path, arguments.suites, arguments.tiny, arguments.headline)
-    print(report.write(results, path.with_suffix(".md")))
-    print(f"Results and plots: {path.with_suffix('')}*")
-    ours = (row for row in results["rows"] if row["contender"].startswith(("ours", "all")))
-    tests_failed = "FAILED" in results.get("tests", "")
-    return int(tests_failed or any(row.get("failure", "out of time") != "out of time" for row in ours))
+    run = Run(folder / f"{datetime.datetime.now():%Y-%m-%d-%H%M%S}.json", selection)
+    count = workers.default_count() if arguments.workers is None else arguments.workers
+    if selection.timed and count > 0:
+        run.compile(cases, count, COMPILED_BY if selection.headline else math.inf)
+    run.measure(cases, MEASURED_BY if selection.headline else math.inf)
+    run.path.with_suffix(".md").write_text(page := report.page(run.results))
+    print(page, f"Saved in {run.path} and beside it.", sep="\n")
+    return int(run.we_failed())
 
 
 if __name__ == "__main__":

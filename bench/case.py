@@ -1,100 +1,108 @@
-"""A benchmark case: the inputs, the contenders, and how each is checked and then timed."""
+"""A benchmark case: its inputs, its ceiling, and how each contender is checked and then timed."""
 
-import time
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .measure import milliseconds, peak_bytes
+from .ceilings import Ceiling
+from .inputs import Tensors
+from .measure import ON_GPU, WARM_UP, milliseconds, peak_bytes
+from .reference import WORST_ERROR, Reference
 
 Row = dict[str, Any]
-CHECKED_LOGITS = 2**26  # at a time, in float64
-# Of the loss and of each gradient. Working in bf16 costs up to a third of it, and a wrong formula far more.
-WORST_ERROR = 0.03
+Loss = Callable[..., Tensor]
+Contenders = dict[str, Loss]
+Measurements = Iterator[tuple[str, Callable[[], Row]]]
+
+
+class Rank(IntEnum):
+    """The order of a run, so that one that is cut short has the most telling figures."""
+
+    FIRST = 0
+    MAIN = 1
+    VARIANT = 2
+    NOT_HEADLINE = 3
+
+
+def is_ours(contender: str) -> bool:
+    return contender.startswith("ours")
+
+
+def compiles(contender: str) -> bool:
+    return not contender.startswith("PyTorch")
+
+
+def judged(errors: dict[str, float]) -> Row:
+    """One that disagrees is timed all the same: some peers approximate on purpose."""
+    agrees = all(error <= WORST_ERROR for error in errors.values())
+    return dict(errors) if agrees else {**errors, "failure": "disagrees with float64"}
 
 
 class Benchmark(Protocol):
     suite: str
     name: str
+    rank: Rank
+    footprint: int
+    contenders: dict[str, Callable[..., Any]]
 
-    def measurements(self) -> Iterator[tuple[str, Callable[[], Row]]]:
-        """Each contender's name, and the function that measures it."""
+    def compile(self, contender: str) -> None:
+        """Runs a contender, only so that its kernels reach the disk caches."""
+
+    def measurements(self) -> Measurements:
+        """The ceiling and then each contender: its name, and the function that measures it."""
 
 
 @dataclass
 class Case:
-    """Each contender takes the tensors from `make`, and returns a mean over tokens. The first has one row a token."""
+    """Each contender takes the tensors from `make`, and returns a mean over tokens."""
 
     suite: str
     name: str
-    make: Callable[[], tuple[Tensor, ...]]
-    contenders: dict[str, Callable[..., Tensor]]
-    exact: Callable[..., Tensor]  # the same in any dtype, unfused
-    shared: tuple[int, ...] = ()  # the tensors that do not have one row a token
+    make: Callable[[], Tensors]
+    contenders: Contenders
+    exact: Loss  # the same, unfused and in any dtype
+    ceiling: Ceiling | None = None  # without one, contenders are checked and not timed
+    rank: Rank = Rank.MAIN
+    footprint: int = 0  # about the bytes of device memory that a contender which compiles will need
+    shared: tuple[int, ...] = ()  # the places of the tensors that do not have one row a token
     upstream: float = 1.0
-    timed: bool = True
-    work: dict[str, float] = field(default_factory=dict)  # the "bytes" or "flops" that a step cannot do without
 
-    def reference(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-        """The loss and the gradients in float64, a few tokens at a time. Of per-token gradients, only the first few."""
-
-        def widened(tensor: Tensor) -> Tensor:
-            return (
-                tensor.detach().double().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
-            )
-
-        def counted(chunk: Any) -> int:
-            return len(chunk[0]) if chunk[-1].is_floating_point() else int((chunk[-1] != -100).sum())
-
-        shared, loss, first = {i: widened(tensors[i]) for i in self.shared}, torch.zeros(()), None
-        widest = max(tensors[0][0].numel(), *(len(each) for each in shared.values()), 1)
-        total, tokens = counted(tensors), max(CHECKED_LOGITS // widest, 1)
-        for start in range(0, len(tensors[0]), tokens):
-            chunk = [shared[i] if i in shared else widened(x[start : start + tokens]) for i, x in enumerate(tensors)]
-            first = first or chunk
-            part = self.exact(*chunk) * (counted(chunk) / total)
-            if start == 0 or shared:
-                (part * self.upstream).backward()
-            loss = loss + part.detach()
-        return [loss, *(each.grad for each in first or () if each.grad is not None)]
-
-    def measure(self, contender: Callable[..., Tensor], originals: tuple[Tensor, ...], exact: list[Tensor]) -> Row:
-        # Copies, because some contenders overwrite their logits.
-        tensors = [each.detach().clone().requires_grad_(each.requires_grad) for each in originals]
-        wanted = [each for each in tensors if each.requires_grad]
+    def step_of(self, contender: str, tensors: Tensors) -> Callable[[], Tensors]:
+        """Returns the loss, and the gradients of the tensors that require one."""
+        loss_of, wanted = self.contenders[contender], [each for each in tensors if each.requires_grad]
         upstream = torch.tensor(self.upstream, device=tensors[0].device)
 
-        def step() -> list[Tensor]:
-            loss = contender(*tensors)
-            return [loss, *torch.autograd.grad(loss, wanted, upstream)]
+        def step() -> Tensors:
+            loss = loss_of(*tensors)
+            return loss, *torch.autograd.grad(loss, wanted, upstream)
 
-        start = time.perf_counter()
-        errors = [relative_error(a[: len(b)] if b.dim() else a, b) for a, b in zip(step(), exact, strict=True)]
-        row: Row = {"loss_error": errors[0], "gradient_error": max(errors[1:])}
-        if not all(error <= WORST_ERROR for error in errors):
-            row["failure"] = "disagrees with float64"  # timed all the same: some peers approximate on purpose
-        if not self.timed:
-            return row
-        row |= {
-            "first_call_s": time.perf_counter() - start,
-            "step_ms": milliseconds(step),
-            "peak_bytes": peak_bytes(step),
-        }
-        if self.suite == "logits":
-            row["forward_ms"] = milliseconds(torch.no_grad()(lambda: contender(*tensors)))
-        return {**row, **self.work}
+        return step if wanted else torch.no_grad()(lambda: (loss_of(*tensors),))
 
-    def measurements(self) -> Iterator[tuple[str, Callable[[], Row]]]:
+    def compile(self, contender: str) -> None:
+        step = self.step_of(contender, self.make())
+        for _ in range(WARM_UP + 1 if ON_GPU else 1):
+            step()
+
+    def measure(self, contender: str, originals: Tensors, reference: Reference) -> Row:
+        tensors = tuple(each.detach().clone().requires_grad_(each.requires_grad) for each in originals)
+        step = self.step_of(contender, tensors)
+        # The step that is checked must be of the kind that is timed, which a first step is not.
+        for _ in range(WARM_UP if ON_GPU or self.ceiling is None else 0):
+            step()
+            tensors[0].detach().copy_(originals[0].detach())  # some contenders overwrite their logits
+        row = judged(reference.errors(*step()))
+        return row if self.ceiling is None else {**row, "step_ms": milliseconds(step), "peak_bytes": peak_bytes(step)}
+
+    def measurements(self) -> Measurements:
         torch.manual_seed(0)
         tensors = self.make()
-        exact = self.reference(tensors)
-        for name, contender in self.contenders.items():
-            yield name, lambda contender=contender: self.measure(contender, tensors, exact)  # type: ignore[misc]
-
-
-def relative_error(actual: Tensor, exact: Tensor) -> float:
-    """Summed, not squared: the square of one target's entry would hide the whole rest of its row."""
-    return float(((actual.detach().double() - exact).abs().sum() / exact.abs().sum()).item())
+        reference = Reference(self.exact, tensors, self.shared, self.upstream)
+        if (ceiling := self.ceiling) is not None:
+            yield ceiling.name, lambda: {"ceiling": True, "step_ms": milliseconds(ceiling.step_on(tensors))}
+        for contender in self.contenders:
+            yield contender, functools.partial(self.measure, contender, tensors, reference)

@@ -1,5 +1,6 @@
-"""Timing, peak memory, and the ceilings of this machine."""
+"""Timing and peak memory."""
 
+import gc
 import itertools
 import statistics
 import time
@@ -11,7 +12,7 @@ import torch
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 # A guessed upstream gradient is acted on from the third step.
-WARM_UP = 3
+WARM_UP = 2
 
 
 def milliseconds(call: Callable[[], Any], seconds: float = 0.25) -> dict[str, float]:
@@ -56,11 +57,7 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     return peak
 
 
-def ceilings(tiny: bool) -> dict[str, float]:
-    source = torch.randn(2**12 if tiny else 2**28, device=DEVICE)
-    copy, side = torch.empty_like(source), 32 if tiny else 8192
-    a, b = torch.randn(2, side, side, device=DEVICE, dtype=torch.bfloat16)
-    return {
-        "copy_gb_per_s": 2 * source.nbytes / milliseconds(lambda: copy.copy_(source))["median"] / 1e6,
-        "matmul_tflops": 2 * side**3 / milliseconds(lambda: a @ b.t())["median"] / 1e9,
-    }
+def release_memory() -> None:
+    if ON_GPU:
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,103 +1,114 @@
-"""Running the suites: a failure is recorded and the run goes on, and the file is saved after every result."""
+"""A run: compile everything, then time one case at a time. A failure is recorded, and the run goes on."""
 
 import datetime
-import gc
+import functools
 import importlib.metadata
 import json
 import math
 import platform
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from .case import Benchmark, Row
-from .measure import ON_GPU, ceilings
-from .suites import agreement_cases, feature_cases, linear_cases, logits_cases
-from .training_step import model_cases
+import crossent_triton as ct
+
+from . import workers
+from .case import Benchmark, Row, compiles, is_ours
+from .measure import ON_GPU, release_memory
+from .suites import Selection
 
 ROOT = Path(__file__).parent.parent
-SUITES = {"logits": logits_cases, "model": model_cases, "linear": linear_cases, "features": feature_cases}
-# With --headline, when each stage must stop, in seconds from the start. Time that one saves passes to the next.
-DEADLINES = {"tests": 110, "logits": 210, "model": 260, "linear": 380, "features": 440}
-PACKAGES = ("torch", "triton", "transformers", "liger_kernel", "cut_cross_entropy")
+PACKAGES = (
+    "torch", "triton", "transformers", "liger_kernel", "cut_cross_entropy", "quack_kernels", "trl", "fla_core",
+    "nvidia_cutlass_dsl", "cuda_tile",
+)  # fmt: skip
+# With --headline, in seconds from the start: when compiling stops, and when the last measurement may start.
+COMPILED_BY, MEASURED_BY = 150, 445
+# Kept back from the peers for each case still to come, so that its ceiling and ours are measured.
+SECONDS_A_CASE = 2
+OUT_OF_TIME = "out of time"
 
 
 def machine() -> dict[str, str]:
-    installed = {each.name.lower().replace("-", "_"): each.version for each in importlib.metadata.distributions()}
+    versions = {
+        (each.name or "").lower().replace("-", "_"): each.version for each in importlib.metadata.distributions()
+    }
     commit = subprocess.getoutput(f'git -C "{ROOT}" describe --always --dirty')
     return {
         "card": torch.cuda.get_device_name() if ON_GPU else "none",
         "date": datetime.date.today().isoformat(),
+        "crossent_triton": ct.__version__,
         "commit": "unknown" if " " in commit else commit,
         "python": platform.python_version(),
-        **{name: installed[name] for name in PACKAGES if name in installed},
+        **{name: versions[name] for name in PACKAGES if name in versions},
     }
-
-
-def run_tests(tiny: bool) -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "headline", "-k", "upstream" if tiny else "not plain"]
-    try:
-        output = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=DEADLINES["tests"])
-    except subprocess.TimeoutExpired as expired:
-        return f"out of time, having got this far: {(expired.stdout or b'').decode().strip()}"
-    lines = (output.stdout or output.stderr).decode().splitlines()
-    return "; ".join([line for line in lines if line.startswith(("FAILED", "ERROR"))] + lines[-1:])
 
 
 def attempt(measure: Callable[[], Row]) -> Row:
     try:
         return measure()
     except Exception as error:
-        return {"failure": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"}
+        return {"failure": workers.described(error)}
+
+
+def compile_one(selection: Selection, index: int, contender: str) -> None:
+    selection.cases()[index].compile(contender)
 
 
 class Run:
-    def __init__(self, path: Path, tiny: bool) -> None:
-        self.path, self.start = path, time.monotonic()
-        self.results: dict[str, Any] = {"machine": machine(), "tiny": tiny, "ceilings": {}, "rows": []}
+    """Its file is saved after every result."""
 
-    def save(self) -> None:
+    def __init__(self, path: Path, selection: Selection) -> None:
+        self.path, self.selection, self.start = path, selection, time.monotonic()
+        self.results: dict[str, Any] = {"machine": machine(), "tiny": selection.tiny, "rows": []}
+        # Peers that failed in a worker, by suite, case and name. Here they could hang or spoil the CUDA context.
+        self.withdrawn: dict[tuple[str, str, str], str] = {}
+
+    def record(self, case: Benchmark, contender: str, row: Row) -> None:
+        self.results["rows"].append({"suite": case.suite, "case": case.name, "contender": contender, **row})
+        self.results["seconds"] = round(time.monotonic() - self.start)
         unfinished = self.path.with_suffix(".part")
         unfinished.write_text(json.dumps(self.results, indent=1))
         unfinished.replace(self.path)
 
-    def record(self, case: Benchmark, contender: str, row: Row) -> None:
-        self.results["rows"].append({"suite": case.suite, "case": case.name, "contender": contender, **row})
-        self.save()
+    def compile(self, cases: Sequence[Benchmark], count: int, seconds: float = math.inf) -> None:
+        """Ours go first, and then the peers in the order of the cases."""
+        pairs = [(index, name) for index, case in enumerate(cases) for name in case.contenders if compiles(name)]
+        pairs.sort(key=lambda pair: not is_ours(pair[1]))
+        jobs = [
+            workers.Job(functools.partial(compile_one, self.selection, index, name), cases[index].footprint)
+            for index, name in pairs
+        ]
+        for (index, name), failure in zip(pairs, workers.run_all(jobs, count, self.start + seconds), strict=True):
+            if failure is not None and not is_ours(name):
+                self.withdrawn[cases[index].suite, cases[index].name, name] = failure
+        self.results["compile_seconds"] = round(time.monotonic() - self.start)
 
-    def measure_case(self, case: Benchmark, deadline: float) -> Row:
-        if time.monotonic() - self.start > deadline:
-            return {"failure": "out of time"}
+    def measure_case(self, case: Benchmark, deadline: float, peers_deadline: float) -> Row:
+        if time.monotonic() > deadline:
+            return {"failure": OUT_OF_TIME}
+        torch.compiler.reset()  # or the ninth shape would fall back to eager
+        release_memory()
         for contender, measure in case.measurements():
-            in_time = time.monotonic() - self.start <= deadline
-            self.record(case, contender, attempt(measure) if in_time else {"failure": "out of time"})
-            if ON_GPU:
-                gc.collect()
-                torch.cuda.empty_cache()
+            is_peer = contender in case.contenders and not is_ours(contender)
+            failure = self.withdrawn.get((case.suite, case.name, contender))
+            if time.monotonic() > (peers_deadline if is_peer else deadline):
+                failure = failure or OUT_OF_TIME
+            self.record(case, contender, attempt(measure) if failure is None else {"failure": failure})
         return {}
 
-    def measure(self, name: str, cases: Iterable[Benchmark], deadline: float = math.inf) -> None:
-        for case in tqdm(list(cases), name):
-            torch.compiler.reset()  # or the eighth shape would fall back to eager
-            if failure := attempt(lambda case=case: self.measure_case(case, deadline)):  # type: ignore[misc]
+    def measure(self, cases: Sequence[Benchmark], seconds: float = math.inf) -> None:
+        deadline = self.start + seconds
+        for index, case in enumerate(tqdm(cases, "measuring")):
+            peers_deadline = deadline - SECONDS_A_CASE * (len(cases) - index - 1)
+            if failure := attempt(functools.partial(self.measure_case, case, deadline, peers_deadline)):
                 self.record(case, "all", failure)
 
-
-def run(path: Path, suites: list[str], tiny: bool, headline: bool) -> dict[str, Any]:
-    current = Run(path, tiny)
-    if headline:
-        current.results["tests"] = run_tests(tiny)
-        current.save()
-    if ON_GPU or tiny:
-        current.results["ceilings"] = ceilings(tiny)
-        for name in suites:
-            current.measure(name, SUITES[name](tiny, headline), DEADLINES[name] if headline else math.inf)
-    else:
-        current.measure("agreement", agreement_cases())
-    return current.results
+    def we_failed(self) -> bool:
+        ours = (row for row in self.results["rows"] if is_ours(row["contender"]) or row["contender"] == "all")
+        return any(row.get("failure", OUT_OF_TIME) != OUT_OF_TIME for row in ours)

@@ -1,72 +1,163 @@
-"""Sweep the launch constants, with and without clusters, and print the lines to put in `kernels/tiling.py`."""
+"""Sweep the constants of `kernels/tiling.py`, one at a time, and print the fastest value of each."""
 
 import argparse
+import contextlib
+import functools
 import itertools
+import math
 import statistics
-from typing import Any
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 from unittest import mock
 
 from tqdm import tqdm
 
-import crossent_triton as ct
-from crossent_triton.backend import kernels
-from crossent_triton.kernels import tiling
-from crossent_triton.kernels.tiling import Tuning
+from crossent_triton.core import backend
+from crossent_triton.kernels import tiling, triton_internals
+from crossent_triton.kernels.tiling import Matmul, Part
+from crossent_triton.linear import planner
 
+from . import workers
 from .case import Case
-from .measure import ON_GPU
-from .report import REHEARSAL, markdown
+from .measure import ON_GPU, release_memory
+from .report import REHEARSAL, markdown, median
 from .run import attempt
-from .suites import class_inputs, unfused
+from .suites import heads, logits
 
-# Warps, blocks in a cluster, values held, values a step.
-GRIDS = {
-    "CLUSTERED": ((2, 4, 8), (8,), (88, 128, 152), (96,)),
-    "SINGLE_BLOCK": ((4, 8, 16), (1,), (64, 96, 160), (32, 96)),
-    "STREAMING": ((4, 8, 16), (1,), (32,), (32, 64)),
-}
-
-
-def fits_registers(tuning: Tuning) -> bool:
-    return max(tuning.held_values, tuning.step_values) + 32 <= 65536 // (32 * tuning.warps)
-
-
-def step_time(name: str, tuning: Tuning, tokens: int, classes: int, machine: Any) -> float:
-    """Infinite for constants that fail or give a wrong answer."""
-    reduction = "none" if name == "STREAMING" else "mean"
-    contenders = {"ours": lambda x, t: ct.cross_entropy(x, t, reduction=reduction).mean()}
-    case = Case("tune", name, lambda: class_inputs(tokens, classes), contenders, unfused)
-    pretended = machine._replace(clusters=name == "CLUSTERED")
-    with mock.patch.object(tiling, name, tuning), mock.patch.object(kernels(), "machine_of", lambda device: pretended):
-        row = attempt(lambda: next(case.measurements())[1]())
-    return float(row["step_ms"]["median"]) if "failure" not in row else float("inf")
+Setting = dict[str, Any]  # values for names in `tiling`
+CONSTANTS = ("PART", "STREAMING", "LAG_BYTES", "BINARY_BLOCK", "MATMULS", "MATMUL_GROUP")
+# These copy BINARY_BLOCK and MATMUL_GROUP as they are imported.
+FAMILIES = ("crossent_triton.kernels.binary", "crossent_triton.kernels.head")
+MATMULS = [
+    Matmul(rows=rows, columns=columns, depth=64, halves=halves, warps=warps, stages=stages, resident=resident)
+    for (rows, columns, warps, resident), (stages, halves) in itertools.product(
+        [(128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 4, 2)], [(3, False), (3, True), (4, True)]
+    )
+]
 
 
-def main() -> None:
+class Sweep(NamedTuple):
+    constant: str
+    settings: list[Setting]  # the first is the present one
+    cases: list[Case]
+
+
+def sweep(constant: str, settings: list[Setting], cases: list[Case]) -> Sweep:
+    present = {name: getattr(tiling, name) for name in settings[0]}
+    return Sweep(constant, [present, *(each for each in settings if each != present)], cases)
+
+
+def sweeps(tiny: bool) -> list[Sweep]:
+    def of_logits(*calls: logits.Call) -> list[Case]:
+        return [call.at(shape) for call in calls for shape in ([logits.TINY] if tiny else logits.SHAPES[:3])]
+
+    def of_heads(shapes: list[heads.Shape]) -> list[Case]:
+        return [heads.Call("", heads.OURS).at(shape) for shape in ([heads.TINY] if tiny else shapes)]
+
+    def values(constant: str, each: Any, cases: list[Case]) -> Sweep:
+        return sweep(constant, [{constant: value} for value in each], cases)
+
+    def matmuls(least: int) -> Sweep:
+        users = [each for each in heads.SHAPES if max(h for h in tiling.MATMULS if h <= each.hidden) == least]
+        return values("MATMULS", [{**tiling.MATMULS, least: each} for each in MATMULS], of_heads(users))
+
+    parts = [Part(warps, runs) for warps in (2, 4, 8, 16) for runs in (2, 4, 8)]
+    # The share of L2 would cut the longer lags short.
+    lags = [{"LAG_BYTES": mb * 2**20, "LAG_SHARE_OF_L2": 1 / 8 if mb <= 6 else 1 / 4} for mb in (1, 2, 3, 4, 6, 8, 12)]
+    binary = logits.BINARY.at(logits.TINY if tiny else logits.Shape(4096, 128256))
+    return [
+        values("PART", parts, of_logits(logits.PLAIN)),
+        values("STREAMING", parts, of_logits(logits.NO_GRADIENT)),
+        sweep("LAG_BYTES", lags, of_logits(logits.PLAIN)),
+        values("BINARY_BLOCK", (1024, 2048, 4096, 8192), [binary]),
+        *map(matmuls, tiling.MATMULS),
+        values("MATMUL_GROUP", (4, 8, 16, 32, 64), of_heads([heads.LARGE, heads.SMALL])),
+    ]
+
+
+def forget_derived() -> None:
+    """Drop all that was worked out from the constants."""
+    for name in [each for each in sys.modules if each.startswith(FAMILIES)]:
+        del sys.modules[name]
+    backend.kernels.cache_clear()
+    planner.choose_plan.cache_clear()
+    triton_internals.launchers.clear()
+
+
+@contextlib.contextmanager
+def applied(setting: Setting) -> Iterator[None]:
+    try:
+        with mock.patch.multiple(tiling, **setting):
+            forget_derived()
+            yield
+    finally:
+        forget_derived()
+
+
+def compile_one(tiny: bool, index: int, setting: int, case: int) -> None:
+    chosen = sweeps(tiny)[index]
+    with applied(chosen.settings[setting]):
+        chosen.cases[case].compile("ours")
+
+
+def step_times(case: Case, settings: list[Setting]) -> list[float]:
+    """Infinite for a setting that fails or gives a wrong answer."""
+    release_memory()
+    measure, times = dict(case.measurements())["ours"], []
+    for setting in tqdm(settings, case.name):
+        with applied(setting):
+            row = attempt(measure)
+        times.append(math.inf if "failure" in row else median(row))
+    return times
+
+
+def spelt(setting: Setting) -> str:
+    """Of MATMULS, only what differs from the present table."""
+    if "MATMULS" not in setting:
+        return "; ".join(f"{name} = {value}" for name, value in setting.items())
+    changed = {least: each for least, each in setting["MATMULS"].items() if each != tiling.MATMULS[least]}
+    lines = [f"MATMULS[{least}] = Matmul({each.replace(' ', ', ')})" for least, each in changed.items()]
+    return "; ".join(lines) or "MATMULS as it is"
+
+
+def summary(swept: Sweep, times: list[tuple[float, ...]]) -> str:
+    """`times` has a row for each setting."""
+    means = [statistics.geometric_mean(row) for row in times]
+    lines = [["Setting", *(f"{case.name}, ms" for case in swept.cases), "Time / present"]]
+    for setting, row, mean in zip(swept.settings, times, means, strict=True):
+        cells = (f"{each:.3f}" if math.isfinite(each) else "failed" for each in (*row, mean / means[0]))
+        lines.append([spelt(setting), *cells])
+    return f"{markdown(lines)}\n\nFastest: {spelt(swept.settings[means.index(min(means))])}\n"
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tune", description=__doc__)
-    parser.add_argument("--vocabularies", nargs="+", type=int, default=[50257, 128256, 262144])
-    parser.add_argument("--tiny", action="store_true", help="rehearse at a tiny size, on any machine")
-    arguments = parser.parse_args()
+    parser.add_argument("--constants", nargs="+", choices=CONSTANTS, default=CONSTANTS)
+    parser.add_argument("--workers", type=int, help="processes that compile first; default: one a core; 0: none")
+    parser.add_argument("--tiny", action="store_true", help="rehearse two settings of each, on any machine")
+    arguments = parser.parse_args(argv)
     if not ON_GPU and not arguments.tiny:
         parser.error("there is no GPU to tune for; --tiny rehearses the sweep")
-    tokens, vocabularies = (2, [601]) if arguments.tiny else (4096, arguments.vocabularies)
-    machine = kernels().machine_of(class_inputs(1, 1)[0].device)
-
-    lines, best = [["Table", *Tuning._fields, *(f"V={classes}, ms" for classes in vocabularies)]], []
-    for name, grid in GRIDS.items():
-        if name == "CLUSTERED" and not machine.clusters:
-            print("No clusters: they need sm_90 or sm_100, and Triton 3.8 or later.")
-            continue
-        tunings = dict.fromkeys(
-            [getattr(tiling, name), *filter(fits_registers, map(Tuning._make, itertools.product(*grid)))]
+    chosen = {
+        index: each._replace(settings=each.settings[: 2 if arguments.tiny else None])
+        for index, each in enumerate(sweeps(arguments.tiny))
+        if each.constant in arguments.constants
+    }
+    if (count := workers.default_count() if arguments.workers is None else arguments.workers) > 0:
+        jobs = [
+            workers.Job(functools.partial(compile_one, arguments.tiny, index, setting, place), case.footprint)
+            for index, each in chosen.items()
+            for place, case in enumerate(each.cases)
+            for setting in range(len(each.settings))
+        ]
+        workers.run_all(jobs, count)
+    for each in chosen.values():
+        print(
+            summary(each, list(zip(*(step_times(case, each.settings) for case in each.cases), strict=True))), flush=True
         )
-        times = {
-            tuning: [step_time(name, tuning, tokens, classes, machine) for classes in vocabularies]
-            for tuning in tqdm(list(tunings)[: 2 if arguments.tiny else None], name)
-        }
-        lines += [[name, *map(str, tuning), *(f"{each:.3f}" for each in own)] for tuning, own in times.items()]
-        best.append(f"{name} = {min(times, key=lambda tuning: statistics.geometric_mean(times[tuning]))}")
-    print(markdown(lines), "", *best, *[REHEARSAL] * arguments.tiny, sep="\n")
+    if arguments.tiny:
+        print(REHEARSAL)
 
 
 if __name__ == "__main__":

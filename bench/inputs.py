@@ -1,0 +1,27 @@
+"""Random inputs. Logits have a standard deviation of 2, whether given or made by a head."""
+
+import torch
+from torch import Tensor
+
+from .measure import DEVICE
+
+IGNORED = -100
+Tensors = tuple[Tensor, ...]
+
+
+def randn(*shape: int, scale: float = 2.0, trainable: bool = True, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, device=DEVICE, dtype=dtype).normal_(std=scale).requires_grad_(trainable)
+
+
+def labels(shape: tuple[int, ...], classes: int, ignored: float = 0.0) -> Tensor:
+    target = torch.randint(classes, shape, device=DEVICE)
+    return target.masked_fill_(torch.rand(shape, device=DEVICE) < ignored, IGNORED)
+
+
+def logits_and_labels(tokens: int, classes: int, dtype: torch.dtype = torch.bfloat16) -> Tensors:
+    return randn(tokens, classes, dtype=dtype), labels((tokens,), classes)
+
+
+def hidden_and_head(tokens: int, hidden: int, classes: int, trainable: tuple[bool, bool] = (True, True)) -> Tensors:
+    states = randn(tokens, hidden, scale=1, trainable=trainable[0])
+    return states, randn(classes, hidden, scale=2 / hidden**0.5, trainable=trainable[1])
