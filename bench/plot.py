@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -21,10 +22,10 @@ PANELS = {
     ),
 }
 OURS = "#1f4e9c"
-OTHERS = ("#e69f00", "#8c8c8c", "#56b4e9", "#009e73", "#cc79a7", "#d55e00", "#c9c9c9", "#6a3d9a", "#b5a642", "#333333")
+OTHERS = ("#e69f00", "#8c8c8c", "#56b4e9", "#009e73", "#cc79a7", "#d55e00", *colormaps["Set3"].colors)  # type: ignore[attr-defined]
 
 
-def draw(axes: Any, rows: list[Row], labels: dict[str, str], colours: dict[str, str]) -> None:
+def draw(axes: Any, rows: list[Row], labels: dict[str, str], colours: dict[str, Any]) -> None:
     ceilings = {row["case"]: median(row) for row in rows if row.get("ceiling")}
     cases = [case for case in labels if case in ceilings]
     contenders = grouped([row for row in rows if row["case"] in cases and not row.get("ceiling")], "contender")

@@ -37,6 +37,7 @@ class Call(NamedTuple):
     passes: int = 2
     peers: Contenders | None = None
     shared: tuple[int, ...] = ()
+    bytes_a_logit: int = 4  # of the inputs and the gradient
     upstream: float = 0.25  # as under gradient accumulation
 
     def at(self, shape: Shape, rank: Rank = Rank.VARIANT) -> Case:
@@ -44,7 +45,7 @@ class Call(NamedTuple):
         contenders = {"ours": self.ours, **(peers.pytorch(self.exact) if self.peers is None else self.peers)}
         return Case(
             "logits", name, partial(self.make, *shape), contenders, self.exact, ceilings.copy(self.passes), rank,
-            footprint=6 * shape.tokens * shape.classes, shared=self.shared, upstream=self.upstream,
+            footprint=self.bytes_a_logit * shape.tokens * shape.classes, shared=self.shared, upstream=self.upstream,
         )  # fmt: skip
 
 
@@ -105,7 +106,7 @@ def options() -> Iterator[Call]:
         lambda x, w, t: (w * F.cross_entropy(unfused.wide(x), t, reduction="none")).mean(),
         partial(weighted, 0),
     )
-    yield Call("probability targets", ct.cross_entropy, make=probabilities)
+    yield Call("probability targets", ct.cross_entropy, make=probabilities, bytes_a_logit=8)
 
 
 def our_entropy_bonus(logits: Tensor, target: Tensor) -> Tensor:
@@ -120,7 +121,7 @@ def plain_entropy_bonus(logits: Tensor, target: Tensor) -> Tensor:
 PLAIN = Call("", ct.cross_entropy)
 UNREDUCED = Call('reduction="none"', lambda x, t: ct.cross_entropy(x, t, reduction="none").mean(), passes=3, peers={})
 NO_GRADIENT = Call("no gradient", ct.cross_entropy, make=constant, passes=1, peers={})
-BINARY = Call("binary", ct.binary_cross_entropy_with_logits, unfused.binary, multi_label)
+BINARY = Call("binary", ct.binary_cross_entropy_with_logits, unfused.binary, multi_label, bytes_a_logit=6)
 
 
 def cases(tiny: bool) -> Iterator[Case]:
@@ -151,7 +152,8 @@ def cases(tiny: bool) -> Iterator[Case]:
     yield Call("inplace", partial(ct.cross_entropy, inplace=True), passes=3, peers={}).at(usual)
     yield Call("under torch.compile", peers.compiled(ct.cross_entropy), passes=3, peers={}).at(usual)
     half = sized(Shape(4096, 128256))
-    yield Call("fp32", ct.cross_entropy, make=partial(logits_and_labels, dtype=torch.float32), peers={}).at(half)
+    in_fp32 = partial(logits_and_labels, dtype=torch.float32)
+    yield Call("fp32", ct.cross_entropy, make=in_fp32, peers={}, bytes_a_logit=8).at(half)
     yield BINARY.at(half)
     yield PLAIN.at(narrow(1000))
     # Shorter rows take the route of three passes.
