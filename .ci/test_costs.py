@@ -9,10 +9,10 @@ import ptxrun
 import pytest
 import torch
 import triton
-
-import crossent_triton as ct
 from crossent_triton.guessing import latest_guesses
 from crossent_triton.kernels.numerics import TRITON_VERSION
+
+import crossent_triton as ct
 
 CLUSTERS = TRITON_VERSION >= (3, 8) and os.environ.get("PTXRUN_ARCH", "90") in ("90", "100")
 needs_clusters = pytest.mark.skipif(not CLUSTERS, reason="the figure is for clusters")

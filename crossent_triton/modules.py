@@ -56,14 +56,18 @@ class CrossEntropyLoss(Options, nn.CrossEntropyLoss, Generic[Result]):
 
     OPTIONS = (*SHARED_OPTIONS, "inplace")
 
-    # fmt: off
     @overload
-    def __init__(self: CrossEntropyLoss[WithStats], *arguments: Any, return_stats: Literal[True], **keywords: Any) -> None: ...
+    def __init__(
+        self: CrossEntropyLoss[WithStats], *arguments: Any, return_stats: Literal[True], **keywords: Any
+    ) -> None: ...
     @overload
-    def __init__(self: CrossEntropyLoss[Tensor], *arguments: Any, return_stats: Literal[False] = ..., **keywords: Any) -> None: ...
+    def __init__(
+        self: CrossEntropyLoss[Tensor], *arguments: Any, return_stats: Literal[False] = ..., **keywords: Any
+    ) -> None: ...
     @overload
-    def __init__(self: CrossEntropyLoss[Tensor | WithStats], *arguments: Any, return_stats: bool, **keywords: Any) -> None: ...
-    # fmt: on
+    def __init__(
+        self: CrossEntropyLoss[Tensor | WithStats], *arguments: Any, return_stats: bool, **keywords: Any
+    ) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
         weight: Tensor | None = None,
@@ -109,14 +113,33 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
     OPTIONS = (*SHARED_OPTIONS, "shift", "vocab_size", "logits_dtype", "backward_dtype", "max_workspace_bytes")
     vocab_size = backward_dtype = None  # for a module that was pickled without them
 
-    # fmt: off
     @overload
-    def __init__(self: LinearCrossEntropyLoss[WithStats], in_features: int, num_classes: int, *, return_stats: Literal[True], **keywords: Any) -> None: ...  # noqa: E501
+    def __init__(
+        self: LinearCrossEntropyLoss[WithStats],
+        in_features: int,
+        num_classes: int,
+        *,
+        return_stats: Literal[True],
+        **keywords: Any,
+    ) -> None: ...
     @overload
-    def __init__(self: LinearCrossEntropyLoss[Tensor], in_features: int, num_classes: int, *, return_stats: Literal[False] = ..., **keywords: Any) -> None: ...  # noqa: E501
+    def __init__(
+        self: LinearCrossEntropyLoss[Tensor],
+        in_features: int,
+        num_classes: int,
+        *,
+        return_stats: Literal[False] = ...,
+        **keywords: Any,
+    ) -> None: ...
     @overload
-    def __init__(self: LinearCrossEntropyLoss[Tensor | WithStats], in_features: int, num_classes: int, *, return_stats: bool, **keywords: Any) -> None: ...  # noqa: E501
-    # fmt: on
+    def __init__(
+        self: LinearCrossEntropyLoss[Tensor | WithStats],
+        in_features: int,
+        num_classes: int,
+        *,
+        return_stats: bool,
+        **keywords: Any,
+    ) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
         in_features: int,

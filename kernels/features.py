@@ -11,7 +11,7 @@ class Features(Constant):
     soft: bool  # one against probabilities
     weighted: bool  # by class
     smoothing: bool
-    entropy: bool
+    entropy: bool  # beside a teacher, the student's at the divergence's gain
     argmax: bool
     mean_logit: bool
     sumsq: bool
@@ -76,4 +76,4 @@ def features_of(
 
 def mixing(features: Features) -> Features:
     """For the second sweep of a mixture."""
-    return features_of(features.labels, divergence="mixture", mixing=True)
+    return features_of(features.labels, entropy=features.entropy, divergence="mixture", mixing=True)

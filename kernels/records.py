@@ -41,6 +41,15 @@ def store_record(record, s, mask, STORED: tl.constexpr):
 
 
 @triton.jit
+def store_record_in_halves(record, s, mask, STORED: tl.constexpr):
+    """For one that nothing polls. On the way out of a matmul's layout, it takes half the shared memory."""
+    for i in tl.static_range(FIELDS):
+        if has(STORED, i):
+            half = record.to(tl.pointer_type(tl.int32)) + 2 * slot(STORED, i - i % 2) + i % 2
+            tl.store(half, s[i].to(tl.int32, bitcast=True), mask)
+
+
+@triton.jit
 def load_words(record, mask, STORED: tl.constexpr, WANTED: tl.constexpr, VOLATILE: tl.constexpr):
     words = ()
     for first in tl.static_range(0, FIELDS, 2):

@@ -180,7 +180,9 @@ def in_quarters(tiling: Matmul) -> Matmul:
 
 def interpreter_matmul(hidden: int, classes: int) -> Matmul:
     columns, depth = 128 if classes <= 1024 else 4096, min(max(ceil_power_of_2(hidden) // 2, 16), 256)
-    return Matmul(rows=128, columns=columns, depth=depth, stores=2 if classes <= 1024 else 1, warps=4, stages=1, resident=0)
+    return Matmul(
+        rows=128, columns=columns, depth=depth, stores=2 if classes <= 1024 else 1, warps=4, stages=1, resident=0
+    )
 
 
 def verifying_programs(warps: int, machine: Machine) -> int:

@@ -42,7 +42,7 @@ def test_code_blocks(page, tmp_path):
     run(script, tmp_path, ranks=2)
 
 
-@pytest.mark.parametrize("name", ["training_loop", "trainer_lora", "dpo", "parallel"])
+@pytest.mark.parametrize("name", ["training_loop", "trainer_lora", "dpo", "distil", "parallel"])
 def test_examples(name, tmp_path):
     run(ROOT / "examples" / f"{name}.py", tmp_path, ranks=4)
 

@@ -16,7 +16,7 @@ from ..kernels.arguments import Objective
 from . import saving
 from .call import Call, Scores, Targets, accumulator_dtype, differentiable_fields
 from .options import Request
-from .torch_internals import constant_when_compiling, is_plain_eager, is_transformed, flop_counters
+from .torch_internals import constant_when_compiling, flop_counters, is_plain_eager, is_transformed
 
 # Which of the student's tensors, and then the probabilities, get a gradient.
 Needed = tuple[bool, ...]

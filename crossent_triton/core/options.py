@@ -1,6 +1,6 @@
 """The options of every function, each declared once: its check, and the record that carries it.
 
-Numbers go to the kernels in an `Objective`, and the rest to the routes in a `Request`. Custom operators take both whole.
+Numbers go to the kernels in an `Objective`, and the rest to the routes in a `Request`. Custom operators take both.
 """
 
 import functools
@@ -96,8 +96,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_process_group(value: Any) -> bool:
+    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
+
+
 def group_name(name: str, group: Any) -> str:
-    if not isinstance(group, getattr(torch.distributed, "ProcessGroup", ())):
+    if not is_process_group(group):
         raise TypeError(f"{name} must be a ProcessGroup, such as mesh.get_group('tp'), got {group!r}")
     return str(group.group_name)
 
@@ -175,6 +179,7 @@ def check_options(**given: Any) -> tuple[Objective, Request]:
     elif options.get("return_stats"):
         fields.update(stats=True, entropy=True, argmax=True)
     if "beta" in options:
+        fields.update(stats=options.get("entropy", False), argmax=False)  # of them, only the entropy means anything
         fields["divergence"] = "forward" if options["beta"] == 0 else "reverse" if options["beta"] == 1 else "mixture"
     return objective_of(options), Request(**fields)
 

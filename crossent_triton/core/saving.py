@@ -76,7 +76,7 @@ def from_bytes(stored: Tensor | None, guard: Guard, shape: torch.Size, dtype: to
 
 def has_memory(tensor: Tensor) -> bool:
     last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.numel() == 0 or last * tensor.itemsize < tensor.untyped_storage().nbytes()
+    return bool(tensor.numel() == 0 or last * tensor.itemsize < tensor.untyped_storage().nbytes())
 
 
 def restore(ctx: Any, may_move: bool = False) -> Sequence[Any]:

@@ -32,7 +32,7 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
         if tensor is not None:
             keys = torch._C._dispatch_keys(tensor)
             if (plain := plain_key_sets.get(keys.raw_repr())) is None:
-                unusual = tensor.is_meta or any(keys.has(torch._C._parse_dispatch_key(name)) for name in NOT_PLAIN)
+                unusual = tensor.is_meta or any(keys.has(name) for name in NOT_PLAIN)
                 plain = plain_key_sets[keys.raw_repr()] = not unusual
             if not plain:
                 return False
@@ -77,10 +77,12 @@ def scaled_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def flop_counters() -> list[Any]:
-    """The active `FlopCounterMode`s. Registering a formula for all would import Triton, and each copies the registry."""
+    """The active `FlopCounterMode`s. Registering a formula for all would import Triton, and each has a copy."""
     if torch.compiler.is_compiling() or "torch.utils.flop_counter" not in sys.modules:
         return []
-    counters = [getattr(mode, "counter", None) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()]
+    counters = [
+        getattr(mode, "counter", None) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    ]
     return [each for each in counters if isinstance(each, torch.utils.flop_counter.FlopCounterMode)]
 
 

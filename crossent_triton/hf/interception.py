@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,14 @@ def next_labels(labels: Tensor, ignore_index: int = -100) -> Tensor:
 def loss_function_of(model: Any) -> Any:
     """`model.loss_function`, which would log a complaint for the models that never use it."""
     return getattr(model, "_loss_function", None) or LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
+
+
+class Epilogue(NamedTuple):
+    """Only for unpickling a model that 0.1.0 had patched, which names this class."""
+
+    logit_scale: float
+    softcap: float | None
+    bias: str | None
 
 
 class Interception:

@@ -31,13 +31,15 @@ class Options(NamedTuple):
 
 @dataclasses.dataclass
 class Patch:
-    options: Options
-    serial: str  # another library's wrapper may go on calling the `forward` of an earlier patch
+    options: Options = dataclasses.field(default_factory=Options)
+    serial: str = ""  # another library's wrapper may go on calling the `forward` of an earlier patch
     failure: str | None = None  # how the model once failed on logits that were no tensor
 
 
 def patch_of(model: nn.Module) -> Patch | None:
-    return getattr(model, PATCH, None)
+    """A model that was pickled while patched by 0.1.0 comes back unpatched, with an empty record."""
+    patch = getattr(model, PATCH, None)
+    return patch if patch is not None and patch.serial else None
 
 
 def options_of(model: nn.Module) -> Options:

@@ -127,20 +127,19 @@ def divergence_loss(
         "vocab_size": vocab_size,
         "max_workspace_bytes": options.max_workspace_bytes,
     }
-    with torch.no_grad():  # TRL logs the entropy, which a divergence does not give
-        entropy = score_head(student, torch.where(mask, 0, -100), reduction=None, entropy=True, **shared).entropy
-    loss = score_head(
+    scores = score_head(
         student,
         None,
         teacher,
         mask=mask,
+        entropy=True,
         beta=beta,
         normalizer=normalizer.reshape(()) if isinstance(normalizer, Tensor) else normalizer,
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_final_logit_softcapping,
         **shared,
-    ).loss
-    return loss, entropy.sum(), count
+    )
+    return scores.loss, scores.entropy.sum(), count
 
 
 def sft_compute_loss(options: Options, original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -29,12 +29,14 @@ def check_head(head: Head, names: Head, device: torch.device | None) -> None:
     hidden, weight = head.hidden, head.weight
     if weight.dim() == 1:
         raise ValueError(
-            f"{names.weight} has shape {list(weight.shape)}, as it does while ZeRO-3 or FSDP has it sharded. Compute the "
-            "loss where it is gathered, inside the head's own call, as LinearCrossEntropyLoss and hf.patch do"
+            f"{names.weight} has shape {list(weight.shape)}, as it does while ZeRO-3 or FSDP has it sharded. "
+            "Compute the loss where it is gathered, inside the head's own call, "
+            "as LinearCrossEntropyLoss and hf.patch do"
         )
     if hidden.dim() == 0 or weight.dim() != 2 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
-            f"{names.hidden} must be [..., H] and {names.weight} [V, H], got {list(hidden.shape)} and {list(weight.shape)}"
+            f"{names.hidden} must be [..., H] and {names.weight} [V, H], "
+            f"got {list(hidden.shape)} and {list(weight.shape)}"
         )
     if head.bias is not None:
         checks.check_shape(names.bias, head.bias, weight.shape[:1], "one value a class")

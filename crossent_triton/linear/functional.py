@@ -43,7 +43,8 @@ class Keywords(TypedDict, total=False):
 # fmt: off
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[False] = ..., **keywords: Unpack[Keywords]
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[False] = ...,
+    **keywords: Unpack[Keywords]
 ) -> Tensor: ...
 @overload
 def linear_cross_entropy(
@@ -132,11 +133,24 @@ def linear_token_stats(
 ) -> TokenStats:
     """The `token_stats` of `F.linear(input, linear_weight, linear_bias)`. See `linear_cross_entropy`."""
     return score_head(
-        Head(input, linear_weight, linear_bias), target, reduction=None, temperature=temperature, logit_scale=logit_scale,
-        softcap=softcap, ignore_index=ignore_index, entropy=entropy, argmax=argmax, support=support, shift=shift,
-        vocab_size=vocab_size, logits_dtype=logits_dtype, backward_dtype=backward_dtype,
-        max_workspace_bytes=max_workspace_bytes, process_group=process_group, vocab_start=vocab_start,
-    ).stats  # fmt: skip
+        Head(input, linear_weight, linear_bias),
+        target,
+        reduction=None,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        entropy=entropy,
+        argmax=argmax,
+        support=support,
+        shift=shift,
+        vocab_size=vocab_size,
+        logits_dtype=logits_dtype,
+        backward_dtype=backward_dtype,
+        max_workspace_bytes=max_workspace_bytes,
+        process_group=process_group,
+        vocab_start=vocab_start,
+    ).stats
 
 
 def linear_divergence(
@@ -168,8 +182,21 @@ def linear_divergence(
     The heads may differ in hidden size and, given `vocab_size`, in padding. See `linear_cross_entropy`.
     """
     return score_head(
-        Head(input, linear_weight, linear_bias), target, Head(teacher_input, teacher_weight, teacher_bias), beta=beta,
-        temperature=temperature, mask=mask, reduction=reduction or "", normalizer=normalizer, target_weight=target_weight,
-        logit_scale=logit_scale, softcap=softcap, teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap,
-        vocab_size=vocab_size, max_workspace_bytes=max_workspace_bytes, process_group=process_group, vocab_start=vocab_start,
-    ).loss  # fmt: skip
+        Head(input, linear_weight, linear_bias),
+        target,
+        Head(teacher_input, teacher_weight, teacher_bias),
+        beta=beta,
+        temperature=temperature,
+        mask=mask,
+        reduction=reduction or "",
+        normalizer=normalizer,
+        target_weight=target_weight,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        teacher_logit_scale=teacher_logit_scale,
+        teacher_softcap=teacher_softcap,
+        vocab_size=vocab_size,
+        max_workspace_bytes=max_workspace_bytes,
+        process_group=process_group,
+        vocab_start=vocab_start,
+    ).loss

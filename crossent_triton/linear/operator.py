@@ -22,7 +22,6 @@ from ..core.layout import token_count
 from ..core.operators import Definition, Flat, Needed, Operator
 from ..core.torch_internals import are_plain
 from ..kernels.arguments import PerToken, Upstream
-from ..parallel import shards
 from . import planner, strategies
 from .planner import STRATEGIES, Plan
 from .precision import headroom, strict_sums

@@ -64,17 +64,29 @@ def problem_of(call: Call, needed: Needed) -> Problem:
     trained = zip(terms(head), (needs.weight, needs.adapter_weight), strict=False)
     tokens = token_count(head.hidden)
     return Problem(
-        tokens=tokens, all_tokens=tokens, hidden=sum(weight.shape[1] for _, weight in terms(head)),
-        classes=head.weight.shape[0] if request.vocab_size is None else request.vocab_size, itemsize=dtype.itemsize,
-        logits_itemsize=logits_dtype.itemsize, epilogue=suits_epilogue(call),
+        tokens=tokens,
+        all_tokens=tokens,
+        hidden=sum(weight.shape[1] for _, weight in terms(head)),
+        classes=head.weight.shape[0] if request.vocab_size is None else request.vocab_size,
+        itemsize=dtype.itemsize,
+        logits_itemsize=logits_dtype.itemsize,
+        epilogue=suits_epilogue(call),
         needs_hidden=needs.hidden or needs.adapter_hidden or needed[-1],
-        trained=sum(weight.shape[1] for (_, weight), need in trained if need), needs_bias=needs.bias, upstream=upstream,
-        teacher_hidden=sum(weight.shape[1] for _, weight in teacher), whole_rows=request.divergence == "mixture",
+        trained=sum(weight.shape[1] for (_, weight), need in trained if need),
+        needs_bias=needs.bias,
+        upstream=upstream,
+        teacher_hidden=sum(weight.shape[1] for _, weight in teacher),
+        whole_rows=request.divergence == "mixture",
         copied=dtype.itemsize + head.hidden.dtype.itemsize * (head.hidden.dtype != dtype),
-        cast=sum(weight.shape[1] for weight in cast), rescales=dtype == torch.float16,
-        fp8=request.backward_dtype is not None, record_words=8 + 2 * sum((request.entropy, request.argmax, request.log_sum_sq_probs)) + 6 * (request.divergence is not None),
-        picks=0 if targets.picks is None else targets.picks.shape[1], plain=not uses_kernels(head.hidden),
-    )  # fmt: skip
+        cast=sum(weight.shape[1] for weight in cast),
+        rescales=dtype == torch.float16,
+        fp8=request.backward_dtype is not None,
+        record_words=8
+        + 2 * sum((request.entropy, request.argmax, request.log_sum_sq_probs))
+        + 6 * (request.divergence is not None),
+        picks=0 if targets.picks is None else targets.picks.shape[1],
+        plain=not uses_kernels(head.hidden),
+    )
 
 
 def plan_of(call: Call, needed: Needed, tokens: Tokens, place: Place, strategy: str | None) -> Plan:

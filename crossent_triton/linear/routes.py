@@ -1,9 +1,10 @@
 """The two ways from a tile's operands to its statistics and its gradient. The strategies take either.
 
-| Route    | Taken                                                                                                    |
-|----------|----------------------------------------------------------------------------------------------------------|
-| Epilogue | For bf16 on sm_90, with a head that a tensor descriptor can address, and at most `MOST_PICKS` picks       |
-| Library  | Otherwise, and for smoothing, probabilities, a teacher, an adapter, rounded logits or a gradient through the entropy |
+| Route    | Taken                                                                                           |
+|----------|-------------------------------------------------------------------------------------------------|
+| Epilogue | For bf16 on sm_90, with a head that a tensor descriptor can address                             |
+| Library  | Otherwise, and for smoothing, probabilities, a teacher, an adapter, rounded logits, more picks  |
+|          | than `MOST_PICKS`, or a gradient through the entropy                                            |
 """
 
 from typing import Any, NamedTuple
@@ -206,9 +207,19 @@ class Epilogue(Route):
             launches.picked_logits(found.picked_logits, None, self.tiles.tokens.targets.picks[chunk.rows], *operands)
             shards.all_reduce(found.picked_logits, self.group)
         launches.statistics(
-            head.hidden, head.weight, self.slices(slice(0, self.tiles.classes)), head.bias, label_logits, found.peaks, stored,
-            batch, self.objective, self.features, found.records, results if self.group is None else None,
-        )  # fmt: skip
+            head.hidden,
+            head.weight,
+            self.slices(slice(0, self.tiles.classes)),
+            head.bias,
+            label_logits,
+            found.peaks,
+            stored,
+            batch,
+            self.objective,
+            self.features,
+            found.records,
+            results if self.group is None else None,
+        )
         if self.group is not None:
             self.complete(chunk, found.records, self.features, None, results)
 
@@ -246,9 +257,18 @@ class Epilogue(Route):
         matrix = self.tiles.new_tile(torch.bfloat16, len(head.hidden), columns.stop - columns.start)
         for part, within in self.tiles.slices(columns, head.weight.dtype != torch.bfloat16, odd_apart=False):
             launches.matmul(
-                head.hidden, head.weight[part].to(torch.bfloat16), None if head.bias is None else head.bias[part], part.start,
-                classes, rows, matrix[:, within], None, batch, self.objective, self.features,
-            )  # fmt: skip
+                head.hidden,
+                head.weight[part].to(torch.bfloat16),
+                None if head.bias is None else head.bias[part],
+                part.start,
+                classes,
+                rows,
+                matrix[:, within],
+                None,
+                batch,
+                self.objective,
+                self.features,
+            )
         return Gradient(matrix)
 
     def both(self, chunk: Chunk, found: Rows, results: PerToken, dloss: Tensor) -> Gradient:

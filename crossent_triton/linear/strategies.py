@@ -20,7 +20,9 @@ EVERY_TOKEN = slice(None)
 def new_sums(head: Head, tokens: int, classes: int, needed: Head) -> Head:
     """The first tile that reaches each part sets it."""
     dtype = accumulator_dtype(head.hidden)
-    shapes = {name: (tokens, each.shape[-1]) for name in BY_TOKEN if (each := getattr(head, name)) is not None}
+    shapes: dict[str, Any] = {
+        name: (tokens, each.shape[-1]) for name in BY_TOKEN if (each := getattr(head, name)) is not None
+    }
     shapes |= {name: (classes, *each.shape[1:]) for name in BY_CLASS if (each := getattr(head, name)) is not None}
     return Head(
         **{name: head.hidden.new_empty(shape, dtype=dtype) for name, shape in shapes.items() if getattr(needed, name)}
@@ -52,9 +54,10 @@ def forward_ahead(route: Library | Epilogue, found: Rows, results: PerToken, sum
     for rows in tiles.row_spans():
         chunk = tiles.chunk(rows)
         gradient = route.both(chunk, found.of(rows), of_rows(results, rows), made_at)
+        factor: Any = gradient.factor
         tiles.backpropagate(gradient, chunk, columns, sums, None)
-        for name in present(sums, BY_TOKEN) if gradient.factor is not None else ():
-            getattr(sums, name)[rows].mul_(gradient.factor[:, None])
+        for name in present(sums, BY_TOKEN) if factor is not None else ():
+            getattr(sums, name)[rows].mul_(factor[:, None])
         del chunk, gradient
     for name in present(sums, BY_TOKEN):
         shards.all_reduce(getattr(sums, name), route.group)
@@ -120,9 +123,14 @@ def backward_from_tiles(
                 chunk = tiles.chunk(rows)
             values = None if entries is None else entries.values[rows]
             gradient = route.gradient(
-                chunk, columns, found.of(rows), of_rows(upstream, rows), None if kept is None else kept[rows, columns],
-                None if values is None else values.abs().amax(1), None if dprobabilities is None else dprobabilities[rows, columns],
-            )  # fmt: skip
+                chunk,
+                columns,
+                found.of(rows),
+                of_rows(upstream, rows),
+                None if kept is None else kept[rows, columns],
+                None if values is None else values.abs().amax(1),
+                None if dprobabilities is None else dprobabilities[rows, columns],
+            )
             if gradient.factor is not None:
                 factors = gradient.factor.new_empty(count) if factors is None else factors
                 factors[rows] = gradient.factor
@@ -147,5 +155,5 @@ def backward_from_tiles(
     elif factors is not None:
         scale = factors  # never beside fp16's scale
     store_by_token(tiles, out, sums, scale)
-    if dprobabilities is not None and call.request.dtype == torch.float16:
+    if dprobabilities is not None and scale is not None:
         dprobabilities.mul_(scale)

@@ -133,7 +133,7 @@ class Tiles:
         `exact` are classes whose entries fp8 must not round.
         """
         (matrix, factor), rows = gradient, chunk.rows
-        wanted = [(sums.hidden, sums.weight), (sums.adapter_hidden, sums.adapter_weight)]
+        wanted: Any = [(sums.hidden, sums.weight), (sums.adapter_hidden, sums.adapter_weight)]
         for index, ((hidden, weight), (dhidden, dweight)) in enumerate(zip(terms(chunk.student), wanted, strict=False)):
             dhidden = None if dhidden is None else dhidden[rows]
             if matrix.shape[1] == 0:

@@ -17,13 +17,13 @@ from torch import Tensor
 from ..core import checks
 from ..core.backend import uses_kernels
 from ..core.call import Call, Logits, Scores
+from ..core.layout import as_rows, overlaps_itself, with_adjacent_classes
 from ..core.operators import Eager, Operator, needs_of
 from ..core.options import settings_of
 from ..core.targets import Given, check_given, shaped, targets_of, with_tensor_options
 from ..core.torch_internals import has_saved_tensor_hooks, is_plain_eager, is_transformed
 from ..parallel import dtensor, shards
-from . import composite, two_step
-from ..core.layout import as_rows, overlaps_itself, with_adjacent_classes
+from . import two_step
 from .speculative import ONLY_THE_LOGITS, Speculate, Speculative, speculate_rows
 
 # Shorter rows come by the million, too many for one program to count before the sweep.
@@ -92,7 +92,7 @@ def score(
         as_rows(logits),
         uses_kernels(logits),
     )
-    # Without kernels, PyTorch's own operators are faster than our maths, where they can do the same in as little memory.
+    # Without kernels, PyTorch's own operators are faster than our maths, where they need no more memory.
     by_pytorch = (
         request.process_group is None
         and request.divergence is None

@@ -15,11 +15,11 @@ from ..core import saving
 from ..core.backend import kernels
 from ..core.call import Call, Scores, batch_of, new_records, new_results, scores_of
 from ..core.checks import check_values
+from ..core.layout import gradient_like, token_count
 from ..core.operators import Flat, Operator, differentiable_outputs
 from ..core.torch_internals import is_plain_eager
 from ..kernels.arguments import Verify
 from ..kernels.features import mixing
-from ..core.layout import gradient_like, token_count
 
 Speculate = Callable[[Call], tuple[Scores, Tensor, Verify]]
 ONLY_THE_LOGITS = (True, False)

@@ -19,13 +19,13 @@ from ..core.call import (
     upstream_of,
 )
 from ..core.checks import check_values
+from ..core.layout import gradient_like, token_count
 from ..core.operators import Definition, Needed, Operator
 from ..kernels.arguments import Gradients, PerToken
 from ..kernels.features import mixing
 from ..kernels.tiling import NARROW_CLASSES
 from ..parallel import shards
 from . import composite
-from ..core.layout import gradient_like, token_count
 
 NO_RESULTS = PerToken()
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.backend import backend_for
 from ..core.call import Call
 from ..core.checks import require
+from ..core.options import is_process_group
 from ..core.torch_internals import group_named
 from ..kernels.arguments import Batch, PerToken
 from ..kernels.features import Features
@@ -87,7 +88,7 @@ def raise_first_error(greetings: Tensor) -> None:
 
 def refuse(error: Exception, group: Group, like: Any) -> NoReturn:
     """Raise an error in this rank's arguments. Any other ranks are waiting for its greeting, and raise it too."""
-    if isinstance(group, getattr(dist, "ProcessGroup", ())) and not torch.compiler.is_compiling():
+    if is_process_group(group) and not torch.compiler.is_compiling():
         fallback = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
         device = like.device if isinstance(like, Tensor) and not like.is_meta else torch.device(fallback)
         kind = 1 + next(i for i, each in enumerate(ERRORS) if isinstance(error, each))

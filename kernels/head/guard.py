@@ -22,9 +22,22 @@ def finish_kernel(again, flags, parts, batch, objective, records, results, layou
     """Merge the tiles' statistics. `flags` is one for the whole launch, which starts as zero, then one for each row."""
     if as_mask(again == 0) | as_mask(tl.load(flags, again != 0, 0) != 0):
         token, s, _ = finish_rows(
-            parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, records, results, layout, tokens, None,
-            classes, F, SHAPE,
-        )  # fmt: skip
+            parts,
+            SHAPE.part_count,
+            SHAPE.part_count,
+            1,
+            batch,
+            objective,
+            None,
+            records,
+            results,
+            layout,
+            tokens,
+            None,
+            classes,
+            F,
+            SHAPE,
+        )
         overflows = (token.counted & ~(s.sumexp <= LARGEST_SUMEXP)).to(tl.int32)  # NaN too
         tl.store(flags + 1 + token.index, overflows, token.present)
         tl.store(flags, 1, tl.max(overflows) != 0)
@@ -36,8 +49,25 @@ def as_operand(values):
 
 
 @triton.jit(do_not_specialize=["tokens", "classes"])
-def redo_kernel(flags, hidden, weight, weight_stride, out, out_stride, bias, rows, parts, batch, objective, tokens, classes,
-                HIDDEN: tl.constexpr, ROWS: tl.constexpr, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+def redo_kernel(
+    flags,
+    hidden,
+    weight,
+    weight_stride,
+    out,
+    out_stride,
+    bias,
+    rows,
+    parts,
+    batch,
+    objective,
+    tokens,
+    classes,
+    HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    F: tl.constexpr,
+    TILING: tl.constexpr,
+):
     """Without `parts`, raise the flagged rows' peaks to their highest logit. With them, make those rows again.
 
     It reads the head where it lies, in any dtype: casting it for these launches would cost even when they exit.

@@ -71,6 +71,8 @@ def matmul(
     tiling = tiling_of(size, classes)
     if objective.squash is not None or features.entropy or features.argmax or features.mean_logit or features.sumsq:
         tiling = table.in_quarters(tiling)
+    # 64-bit labels take the last shared memory that a second program needs. They are checked whole, when finishing.
+    batch = batch._replace(labels=batch.labels.int())
     tiles = ceil_div(tokens, tiling.rows) * ceil_div(width, tiling.columns)
     persistent = tiling.resident * machine_of(hidden.device).multiprocessors
 
@@ -117,16 +119,49 @@ def statistics(
 
     def finish(again: int) -> None:
         launch(
-            finish_kernel, device, ceil_div(tokens, shape.tokens), again, flags, parts, batch._replace(logits=label_logits),
-            objective, records, results or PerToken(), LABEL_LOGITS, tokens, classes, features, shape, warps=shape.warps,
-        )  # fmt: skip
+            finish_kernel,
+            device,
+            ceil_div(tokens, shape.tokens),
+            again,
+            flags,
+            parts,
+            batch._replace(logits=label_logits),
+            objective,
+            records,
+            results or PerToken(),
+            LABEL_LOGITS,
+            tokens,
+            classes,
+            features,
+            shape,
+            warps=shape.warps,
+        )
 
     def redo(out: Tensor | None, parts: Tensor | None) -> None:
         launch(
-            redo_kernel, device, min(count, 2 * machine_of(device).multiprocessors), flags, hidden, weight, weight.stride(0),
-            out, 0 if out is None else out.stride(0), bias, rows, parts, batch, objective, tokens, classes, size, 64,
-            features, tiling, warps=8, num_stages=2,
-        )  # fmt: skip
+            redo_kernel,
+            device,
+            min(count, 2 * machine_of(device).multiprocessors),
+            flags,
+            hidden,
+            weight,
+            weight.stride(0),
+            out,
+            0 if out is None else out.stride(0),
+            bias,
+            rows,
+            parts,
+            batch,
+            objective,
+            tokens,
+            classes,
+            size,
+            64,
+            features,
+            tiling,
+            warps=8,
+            num_stages=2,
+        )
 
     finish(0)
     redo(None, None)

@@ -6,7 +6,7 @@ import triton.language as tl
 from .. import tiling
 from ..maths.numerics import INTERPRETED
 from ..maths.statistics import added, replaced
-from ..records import record_at, store_record
+from ..records import record_at, store_record_in_halves
 from ..tokens import load_token
 from .epilogue import accumulated, epilogue
 
@@ -78,7 +78,7 @@ def one_tile(tile, later, hidden, weight, out, bias, rows, parts, batch, objecti
                 out.store([top, first], side_by_side(side_by_side(done[0], done[1]), side_by_side(done[2], stored)))
     if parts is not None:
         part = token.index.to(tl.int64) * tl.cdiv(classes, TILING.columns) + (offset // TILING.columns + j)
-        store_record(record_at(parts, part, F.gathered_pairs), s, token.present, F.gathered)
+        store_record_in_halves(record_at(parts, part, F.gathered_pairs), s, token.present, F.gathered)
 
 
 @triton.jit(do_not_specialize=["tokens", "classes", "offset", "width"])

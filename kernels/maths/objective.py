@@ -66,7 +66,7 @@ def results_of(s, token, objective, WARPS: tl.constexpr, F: tl.constexpr):
     own, _, log_total, mean_centred = totals(s, token, F)
     gain = token.gain
     lse = gain * s.peak + log_total
-    loss = tl.zeros_like(lse)
+    loss, entropy = tl.zeros_like(lse), log_total - gain * mean_centred
     if F.labels or F.soft:
         kept, each = target_shares(token, objective)
         loss = kept * (s.weighted_mass * log_total - gain * s.weighted_sum)
@@ -80,6 +80,7 @@ def results_of(s, token, objective, WARPS: tl.constexpr, F: tl.constexpr):
             loss *= number(objective.target_weight)
     if F.kl or F.mixture:
         loss += divergence_of(s, objective, F)
+        entropy = log(s.student_sumexp) - number(objective.student_gain) * s.moment / s.student_sumexp
     if F.labels:
         # A label is owned by exactly one part of the row, whatever the row's values.
         owned = ~token.counted | (s.target_mass == 1.0)
@@ -93,7 +94,7 @@ def results_of(s, token, objective, WARPS: tl.constexpr, F: tl.constexpr):
         share=tl.where(counted, s.weighted_mass if F.labels else 1.0, 0.0),
         log_probs=tl.where(counted, gain * s.target_sum - s.target_mass * log_total, 0.0),
         lse=tl.where(counted, lse, 0.0),
-        entropy=tl.where(counted, log_total - gain * mean_centred, 0.0),
+        entropy=tl.where(counted, entropy, 0.0),
         argmax=tl.where(counted, s.argmax, -1),
         mean_logit=tl.where(counted, gain * (s.peak + s.class_sum / token.vocabulary), 0.0),
         log_sum_sq_probs=tl.where(counted, log(s.sumsq + own * own) - 2 * log_total, 0.0),

@@ -101,10 +101,11 @@ def recentred(s, peak, teacher_peak, gain, objective, F: tl.constexpr):
     """The same sums, measured from higher peaks. Also returns how far each side has dropped, for `regrouped`."""
     drop = tl.maximum(s.peak - peak, LOWEST)
     shrink = exponential(drop, gain)
-    student_drop, teacher_drop = drop, drop
+    student_drop, teacher_drop, moment = drop, drop, s.moment * shrink + s.sumexp * shrink * drop
     if F.kl or F.mixture:
         student_drop = drop * number(objective.student_gain)
         teacher_drop = (s.teacher_peak - teacher_peak) * number(objective.teacher_gain)
+        moment = s.moment * exp(student_drop) + s.student_sumexp * exp(student_drop) * drop
     moved = Statistics(
         peak=peak, sumexp=s.sumexp * shrink, weighted_mass=s.weighted_mass, class_mass=s.class_mass,
         teacher_peak=teacher_peak, teacher_sumexp=s.teacher_sumexp * exp(teacher_drop),
@@ -112,7 +113,7 @@ def recentred(s, peak, teacher_peak, gain, objective, F: tl.constexpr):
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=s.target_sum + s.target_mass * drop, target_mass=s.target_mass,
         weighted_sum=s.weighted_sum + s.weighted_mass * drop, class_sum=s.class_sum + s.class_mass * drop,
-        moment=s.moment * shrink + s.sumexp * shrink * drop, sumsq=s.sumsq * shrink * shrink,
+        moment=moment, sumsq=s.sumsq * shrink * shrink,
         maxval=s.maxval, argmax=s.argmax,
     )  # fmt: skip
     return moved, student_drop, teacher_drop
@@ -209,6 +210,8 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
             teacher = (v - teacher_peak) * number(objective.teacher_gain)
             log_p, log_q = sides(student, teacher, F)
             terms = replaced(terms, "student_sumexp", by_column(exp(student), column))
+            moment = exp(student) * floored(u - s.peak, number(objective.student_gain))
+            terms = replaced(terms, "moment", by_column(moment, column))
             terms = replaced(terms, "teacher_sumexp", by_column(exp(teacher), column))
             terms = replaced(terms, "kl", by_column(kl_term(exp(log_p), exp(log_q), log_q - log_p), column))
     return terms

@@ -74,13 +74,28 @@ def cast(
         return matrix.new_empty(shape, dtype=dtype) if wanted else None
 
     found = Fp8(
-        new(row_scale is not None, padded, dtype), new(transposed_scale is not None or centre is not None, padded[::-1], dtype),
-        new(row_scale is not None, (across, rows), torch.float32), new(transposed_scale is not None, (down, columns), torch.float32),
-    )  # fmt: skip
+        new(row_scale is not None, padded, dtype),
+        new(transposed_scale is not None or centre is not None, padded[::-1], dtype),
+        new(row_scale is not None, (across, rows), torch.float32),
+        new(transposed_scale is not None, (down, columns), torch.float32),
+    )
     launch(
-        cast_kernel, matrix.device, down * across, *found, matrix, matrix.stride(0), row_scale, transposed_scale, centre,
-        column_scale, rows, columns, *padded, SIDE, warps=8,
-    )  # fmt: skip
+        cast_kernel,
+        matrix.device,
+        down * across,
+        *found,
+        matrix,
+        matrix.stride(0),
+        row_scale,
+        transposed_scale,
+        centre,
+        column_scale,
+        rows,
+        columns,
+        *padded,
+        SIDE,
+        warps=8,
+    )
     sums = (None if each is None else each.sum(0) for each in (found.row_sums, found.column_sums))
     return Fp8(found.as_is, found.transposed, *sums)
 
@@ -89,6 +104,23 @@ def correct(out: Tensor, product: Tensor, c: Corrections, adds: bool) -> None:
     starts = torch.searchsorted(c.rows, torch.arange(len(out) + 1, device=out.device))
     count, *block = blocks_of(*out.shape)
     launch(
-        correct_kernel, out.device, count, out, product, product.stride(0), c.row_unit, c.row_unit.dim(), c.column_unit, c.sums,
-        c.centre, starts, c.sources, c.coefficients, c.operand, c.operand.stride(0), *out.shape, adds, *block,
-    )  # fmt: skip
+        correct_kernel,
+        out.device,
+        count,
+        out,
+        product,
+        product.stride(0),
+        c.row_unit,
+        c.row_unit.dim(),
+        c.column_unit,
+        c.sums,
+        c.centre,
+        starts,
+        c.sources,
+        c.coefficients,
+        c.operand,
+        c.operand.stride(0),
+        *out.shape,
+        adds,
+        *block,
+    )

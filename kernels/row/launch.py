@@ -1,5 +1,7 @@
 """The row maths on Triton. `crossent_triton.core.plain` has the same functions in PyTorch, but for `speculate`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -97,6 +99,7 @@ def speculate(
     if (plan := launchers.get(key)) is None:
         plan = remember(key, Plan(batch, gradients, features, "both", results.loss is None, tokens))
     tiling, layout, loss = plan.tiling, plan.layout, latest.new_empty(())
+    rest: tuple[Any, ...]
     counting = batch.labels, batch.class_weights, normalizer, objective.ignore_index, tokens
     if tiling.wide:
         programs, finishing = tokens * tiling.parts, -(-tokens // plan.shape.tokens)
@@ -104,9 +107,22 @@ def speculate(
         state, board = latest.new_empty(STATE + finishing), latest.new_empty(words, dtype=torch.int64)
         speculation = Speculation(state, latest)
         rest = (
-            speculation, board, batch, objective, known, None, NO_RESULTS, NO_UPSTREAM, gradients, layout, tokens, inner,
-            classes, features, tiling,
-        )  # fmt: skip
+            speculation,
+            board,
+            batch,
+            objective,
+            known,
+            None,
+            NO_RESULTS,
+            NO_UPSTREAM,
+            gradients,
+            layout,
+            tokens,
+            inner,
+            classes,
+            features,
+            tiling,
+        )
         plan.prepare(-(-words // BLOCK), speculation, board, *counting, classes, words, BLOCK)
         plan.rows(programs + lag, loss, 0, lag, table.PATIENCE, *rest)
         plan.finish(

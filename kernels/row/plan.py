@@ -1,6 +1,7 @@
 """What the launches over some rows have in common from call to call, worked out once."""
 
 import math
+from typing import Any
 
 import triton.language as tl
 from torch import Tensor
@@ -60,8 +61,10 @@ class Plan:
             tiling = table.narrow_tiling(classes, vector, adjacent, operands, not whole_rows, summed, machine.warp_size)
         self.tiling = tiling
 
-        matrices = logits, paired, batch.class_weights, *gradients
-        self.layout = Layout(*(strides_of(each, logits, tiling.vector) for each in matrices), starts[0])  # type: ignore[call-arg]
+        matrices = {"logits": logits, "paired": paired, "class_weights": batch.class_weights}
+        matrices |= {"dlogits": gradients.logits, "dprobabilities": gradients.probabilities}
+        strides: Any = {name: strides_of(each, logits, tiling.vector) for name, each in matrices.items()}
+        self.layout = Layout(**strides, skew=starts[0])
         self.rows = Launcher(row_kernel if tiling.wide else narrow_kernel, device, tiling.warps, fused=True)
         self.reduce = Launcher(reduce_kernel, device, 16)
         self.prepare = Launcher(prepare_kernel, device, 16)

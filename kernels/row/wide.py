@@ -200,9 +200,23 @@ def row_kernel(actual, verifying, lag, patience, speculation, board, batch, obje
         working &= writing & (behind >= 0)
         while working if INTERPRETED else tl.condition(working, disable_licm=True):
             gradient_job(
-                behind - token.index * parts, token, batch, objective, known, board, speculation.state, upstream, dreduced, gradients,
-                layout, inner_tokens, classes, patience, F, TILING,
-            )  # fmt: skip
+                behind - token.index * parts,
+                token,
+                batch,
+                objective,
+                known,
+                board,
+                speculation.state,
+                upstream,
+                dreduced,
+                gradients,
+                layout,
+                inner_tokens,
+                classes,
+                patience,
+                F,
+                TILING,
+            )
             behind += tl.num_programs(0)
             working = behind < tokens * parts if board is not None else ~working
             if working:

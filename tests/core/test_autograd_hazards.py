@@ -26,7 +26,10 @@ LOSSES = {
         lambda x: ct.cross_entropy(x, TARGET, reduction="none").sum(),
         lambda x: F.cross_entropy(x, TARGET, reduction="sum"),
     ),
-    "token_stats": (lambda x: ct.token_stats(x, TARGET).log_probs.sum(), lambda x: oracle.token_stats(x, TARGET)[0].sum()),
+    "token_stats": (
+        lambda x: ct.token_stats(x, TARGET).log_probs.sum(),
+        lambda x: oracle.token_stats(x, TARGET)[0].sum(),
+    ),
     "divergence": (lambda x: ct.divergence(x, TEACHER), lambda x: oracle.divergence(x, TEACHER.double())),
     "binary": (
         lambda x: ct.binary_cross_entropy_with_logits(x, soft(x)),
@@ -84,7 +87,9 @@ def test_an_input_changed_inside_a_checkpoint_raises(ours, exact):
 
 
 @each_loss
-@pytest.mark.parametrize("free", [lambda z: setattr(z, "data", z.new_empty(0)), lambda z: z.untyped_storage().resize_(0)])
+@pytest.mark.parametrize(
+    "free", [lambda z: setattr(z, "data", z.new_empty(0)), lambda z: z.untyped_storage().resize_(0)]
+)
 def test_an_input_freed_before_backward_raises(ours, exact, free):
     loss = ours(z := leaf(randn(N, V)) * 1) * 0.3
     free(z)
@@ -98,7 +103,10 @@ def reversed_strides(tensor):
 
 
 HOOKS = {
-    "bf16 floats": (lambda x: (x.dtype, x.bfloat16() if x.is_floating_point() else x), lambda pair: pair[1].to(pair[0])),
+    "bf16 floats": (
+        lambda x: (x.dtype, x.bfloat16() if x.is_floating_point() else x),
+        lambda pair: pair[1].to(pair[0]),
+    ),
     "bf16 everything": (lambda x: (x.dtype, x.bfloat16()), lambda pair: pair[1].to(pair[0])),
     "bf16, not restored": (lambda x: x.bfloat16() if x.is_floating_point() else x, lambda x: x),
     "other strides": (lambda x: x, reversed_strides),
@@ -117,9 +125,9 @@ def test_saved_tensor_hooks(ours, exact, hooks):
 
 @each_loss
 def test_lazy_flags(ours, exact):
-    x = randn(N, V)
+    x = leaf(randn(N, V))
     expected, minus_one = expected_gradient(exact, x), torch._neg_view(oracle.tensor(1.0))
-    assert relative_error(torch.autograd.grad(ours(x := leaf(x)), x, minus_one)[0], -expected) < 1e-5
+    assert relative_error(torch.autograd.grad(ours(x), x, minus_one)[0], -expected) < 1e-5
     assert relative_error(torch.autograd.grad(ours(torch._neg_view(-x)), x)[0], expected) < 1e-5
     assert not torch.autograd.grad(ours(x), x, torch._efficientzerotensor((), device=x.device))[0].any()
 
@@ -149,7 +157,10 @@ def test_exported_without_gradients_and_then_trained(ours, exact):
         (lambda x, **option: ct.token_stats(x, TARGET, **option).log_probs.sum(), "temperature"),
         (lambda x, **option: ct.linear_token_stats(x, HEAD, TARGET, **option).log_probs.sum(), "temperature"),
         (lambda x, **option: ct.divergence(x, TEACHER, **option), "beta"),
-        *[(lambda x, **option: ct.cross_entropy(x, TARGET, **option), name) for name in ("label_smoothing", "normalizer")],
+        *[
+            (lambda x, **option: ct.cross_entropy(x, TARGET, **option), name)
+            for name in ("label_smoothing", "normalizer")
+        ],
     ],
 )
 def test_a_schedule_of_values_compiles_a_few_times(loss_of, name):

@@ -144,7 +144,13 @@ def test_token_stats_arguments(change, error, message):
 
 
 def test_modules_refuse_when_they_are_made():
-    for change in ({"shift": -1}, {"max_workspace_bytes": "1GB"}, {"process_group": "tp"}, {"z_loss": None}, {"vocab_size": 9}):
+    for change in (
+        {"shift": -1},
+        {"max_workspace_bytes": "1GB"},
+        {"process_group": "tp"},
+        {"z_loss": None},
+        {"vocab_size": 9},
+    ):
         with pytest.raises((TypeError, ValueError), match=next(iter(change))):
             ct.LinearCrossEntropyLoss(3, 8, **change)
     with pytest.raises(ValueError, match="normalizer"):

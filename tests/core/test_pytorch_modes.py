@@ -39,7 +39,9 @@ LOSSES = {
     "linear": lambda h, w, t: ct.linear_cross_entropy(h, w, t, linear_bias=w[:, 0], shift=True),
     "linear_none": lambda h, w, t: ct.linear_cross_entropy(h, w, t, reduction="none").square().sum(),
     "linear_frozen": lambda h, w, t: ct.linear_token_stats(h, w.detach(), t).log_probs.square().sum() + w.sum(),
-    "support": lambda h, w, t: ct.token_stats(h @ w.t(), t, support=t[:, None].clamp(min=0) % 9 + near(t)).log_probs.sum(),
+    "support": lambda h, w, t: ct.token_stats(
+        h @ w.t(), t, support=t[:, None].clamp(min=0) % 9 + near(t)
+    ).log_probs.sum(),
     "divergence": lambda h, w, t: ct.divergence(h @ w.t(), h.flip(0) @ w.t(), beta=0.5, target=t, target_weight=0.5),
     "linear_divergence": lambda h, w, t: ct.linear_divergence(h, w, h.flip(0), w, mask=t >= 0, temperature=2.0),
     "linear_budget": lambda h, w, t: ct.linear_cross_entropy(h, w, t, max_workspace_bytes=150_000),

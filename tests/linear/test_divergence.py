@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import linear_cross_entropy, linear_divergence
+from crossent_triton.linear.functional import Head, score_head
 
 from .. import oracle
 from ..oracle import labels, leaf, randn, relative_error
@@ -22,8 +23,14 @@ def strategy(request, monkeypatch):
 
 def errors(student, teacher, classes=None, scale=1.0, **options):
     """Of the value and of each gradient."""
-    ours, exact, teacher = [leaf(each) for each in student], [oracle.double(each) for each in student], [leaf(each) for each in teacher]
-    loss = linear_divergence(*ours[:2], *teacher[:2], linear_bias=ours[2], teacher_bias=teacher[2], vocab_size=classes, **options)
+    ours, exact, teacher = (
+        [leaf(each) for each in student],
+        [oracle.double(each) for each in student],
+        [leaf(each) for each in teacher],
+    )
+    loss = linear_divergence(
+        *ours[:2], *teacher[:2], linear_bias=ours[2], teacher_bias=teacher[2], vocab_size=classes, **options
+    )
     logits = F.linear(*exact)[..., :classes], F.linear(*(each.double() for each in teacher))[..., :classes]
     expected, upstream = oracle.divergence(*logits, **options), (torch.rand_like(loss) + 0.5) * scale
     loss.backward(upstream)
@@ -36,9 +43,18 @@ def errors(student, teacher, classes=None, scale=1.0, **options):
 @each_kind
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_every_option_with_heads_of_other_widths_and_padding(strategy, beta, reduction):
-    options = {"temperature": 2.0, "logit_scale": 1.5, "softcap": 9.0, "teacher_logit_scale": 0.7, "teacher_softcap": 30.0}
+    options = {
+        "temperature": 2.0,
+        "logit_scale": 1.5,
+        "softcap": 9.0,
+        "teacher_logit_scale": 0.7,
+        "teacher_softcap": 30.0,
+    }
     options |= {"mask": labels((3, 50), 4) > 0, "target": labels((3, 50), V, 0.2), "target_weight": 0.4}
-    student, teacher = operands(tokens=(3, 50), classes=V + 5)[:3], operands(tokens=(3, 50), hidden=40, classes=V + 53)[:3]
+    student, teacher = (
+        operands(tokens=(3, 50), classes=V + 5)[:3],
+        operands(tokens=(3, 50), hidden=40, classes=V + 53)[:3],
+    )
     assert max(errors(student, teacher, V, beta=beta, reduction=reduction, **options)) < 1e-5
 
 
@@ -51,6 +67,18 @@ def test_half_precision_late_in_training(strategy, beta, dtype, tokens, classes)
     student = head.clone()
     student[:, 1] = randn(classes, scale=0.003)
     assert max(errors((hidden, student, bias), (hidden, head, bias), scale=4096, beta=beta)) < 0.01
+
+
+@each_kind
+@pytest.mark.parametrize(("tokens", "classes", "target_weight"), [(N, V, 0.0), (5, 4099, 0.5)])
+def test_the_students_entropy_comes_from_the_same_pass(strategy, beta, tokens, classes, target_weight):
+    *student, target = operands(tokens=(tokens,), classes=classes)
+    options = {"beta": beta, "temperature": 2.0, "softcap": 9.0, "target_weight": target_weight}
+    teacher = operands(tokens=(tokens,), classes=classes)[:3]
+    scores = score_head(Head(*map(leaf, student)), target, Head(*teacher), entropy=True, **options)
+    logits = [F.linear(*(each.double() for each in side)) for side in (student, teacher)]
+    oracle.assert_value(scores.entropy, oracle.token_stats(logits[0], target, temperature=2.0, softcap=9.0)[2])
+    oracle.assert_value(scores.loss, oracle.divergence(*logits, target=target, **options))
 
 
 def test_a_teacher_in_another_dtype():
@@ -71,4 +99,6 @@ def test_probability_targets(kind, target_gradient, dtype, monkeypatch):
     (loss * 64).backward()
     (expected * 64).backward()
     tolerance = 1e-5 if dtype == torch.float32 else 1e-3
-    assert all(relative_error(a.grad, b.grad) < tolerance for a, b in zip(ours[: 2 + target_gradient], exact, strict=False))
+    assert all(
+        relative_error(a.grad, b.grad) < tolerance for a, b in zip(ours[: 2 + target_gradient], exact, strict=False)
+    )

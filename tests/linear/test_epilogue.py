@@ -44,7 +44,9 @@ def check(hidden, head, bias, target, tolerance=1e-5, **options):
 
 
 @pytest.mark.headline
-@pytest.mark.parametrize(("count", "hidden", "classes"), [(1, 8, 1), (130, 72, 1031), (3, 2048, 300), (2, 3072, 257)], ids=str)
+@pytest.mark.parametrize(
+    ("count", "hidden", "classes"), [(1, 8, 1), (130, 72, 1031), (3, 2048, 300), (2, 3072, 257)], ids=str
+)
 def test_sizes_of_each_tiling(count, hidden, classes):
     states, head, bias, target = bf16(tokens=(count,), hidden=hidden, classes=classes, ignored=0)
     if classes == 1:
@@ -78,7 +80,9 @@ def test_a_label_far_behind_among_ordinary_ones(strategy, behind):
     hidden[:, 0], head[:, 0] = 0, 0
     hidden[[3, 140], 0], head[17, 0], target[[3, 140]] = behind, -1, 17
     ours, exact = check(hidden, head, bias, target, reduction="none", z_loss=1e-4)
-    assert exact[0][3] > 0.99 * behind - 10 and all(relative_error(ours[1][row], exact[1][row]) < ROUNDING for row in (3, 140))
+    assert exact[0][3] > 0.99 * behind - 10 and all(
+        relative_error(ours[1][row], exact[1][row]) < ROUNDING for row in (3, 140)
+    )
     check(hidden, head, bias, target)
 
 
@@ -157,9 +161,13 @@ def test_autocast_casts_the_head_in_slices(strategy):
     hidden[8], target[8] = head[3] * -30, 3
     with torch.autocast(DEVICE, torch.bfloat16):
         ours = gradients(linear_cross_entropy, (hidden, head, bias), target)
-    exact = gradients(oracle.linear_cross_entropy, [hidden.bfloat16().double(), head.bfloat16().double(), bias.double()], target)
+    exact = gradients(
+        oracle.linear_cross_entropy, [hidden.bfloat16().double(), head.bfloat16().double(), bias.double()], target
+    )
     oracle.assert_value(ours[0], exact[0])
-    assert all(a.dtype == torch.float32 and relative_error(a, b) < ROUNDING for a, b in zip(ours[1:], exact[1:], strict=True))
+    assert all(
+        a.dtype == torch.float32 and relative_error(a, b) < ROUNDING for a, b in zip(ours[1:], exact[1:], strict=True)
+    )
 
 
 def test_nan_in_ignored_tokens_while_capturing(strategy, monkeypatch):
@@ -190,5 +198,7 @@ def test_compiled(dynamic, addressable):
     head = head if addressable else head.t().contiguous().t()
     for reduction in ("mean", "none"):
         ours = gradients(compiled, (hidden, head, bias), target, reduction=reduction)
-        exact = gradients(oracle.linear_cross_entropy, [x.double() for x in (hidden, head, bias)], target, reduction=reduction)
+        exact = gradients(
+            oracle.linear_cross_entropy, [x.double() for x in (hidden, head, bias)], target, reduction=reduction
+        )
         assert all(relative_error(a, b) < ROUNDING for a, b in zip(ours, exact, strict=True))

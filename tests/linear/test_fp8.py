@@ -49,7 +49,9 @@ def test_the_kernel_rounds_as_pytorch_does(dtype, launches):
     matrix = (randn(37, 300) * torch.logspace(-7, 1.5, 300, device=DEVICE)).bfloat16()
     scales = randn(37).abs().clamp(max=1), randn(37).clamp(-1, 1)
     ours, theirs = (backend.cast(matrix, dtype, *scales) for backend in (kernels("matrix"), plain.matrix))
-    torch.testing.assert_close([each.float() for each in ours[:2]], [each.float() for each in theirs[:2]], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [each.float() for each in ours[:2]], [each.float() for each in theirs[:2]], rtol=0, atol=0
+    )
     torch.testing.assert_close(ours[2:], theirs[2:], rtol=1e-4, atol=1e-4)
 
 
@@ -62,7 +64,9 @@ def test_accuracy_on_real_models(name, monkeypatch):
     exact = [leaf(each.float()) for each in (hidden, head)]
     expected = torch.autograd.grad(F.cross_entropy(F.linear(*exact), target), exact)
     for options, tolerance in (({}, 0.004), (FP8, 0.02)):
-        found = torch.autograd.grad(linear_cross_entropy(*(ours := [leaf(hidden), leaf(head)]), target, **options), ours)
+        found = torch.autograd.grad(
+            linear_cross_entropy(*(ours := [leaf(hidden), leaf(head)]), target, **options), ours
+        )
         assert all(relative_error(a, b.double()) < tolerance for a, b in zip(found, expected, strict=True))
 
 

@@ -195,7 +195,10 @@ def test_vocab_size_never_reads_the_padding(strategy, dtype):
     hidden, head, bias, target = operands(dtype=dtype)
     padded = hidden, F.pad(head, (0, 0, 0, 53), value=math.nan), F.pad(bias, (0, 53), value=math.nan)
     options = {"weight": randn(V).abs()}
-    ours, expected = gradients(linear_cross_entropy, padded, target, vocab_size=V, **options), gradients(linear_cross_entropy, (hidden, head, bias), target, **options)
+    ours, expected = (
+        gradients(linear_cross_entropy, padded, target, vocab_size=V, **options),
+        gradients(linear_cross_entropy, (hidden, head, bias), target, **options),
+    )
     assert all(torch.equal(a[: len(b)] if b.dim() else a, b) for a, b in zip(ours, expected, strict=True))
     assert not ours[2][V:].any() and not ours[3][V:].any()
 
@@ -209,7 +212,9 @@ def test_shift_counts_positions_and_moves_what_describes_the_target(count):
     expected = -oracle.token_stats(logits, target[:, count:])[0] * weights[:, count:]
     oracle.assert_value(loss, F.pad(expected, padding))
     stats = linear_token_stats(hidden, head, target, shift=count, temperature=temperature, support=support)
-    expected = oracle.picked_log_probs(logits, target[:, count:, None], support[:, count:], temperature=temperature[:, count:])
+    expected = oracle.picked_log_probs(
+        logits, target[:, count:, None], support[:, count:], temperature=temperature[:, count:]
+    )
     oracle.assert_value(stats.log_probs, F.pad(expected[..., 0], padding))
     assert not linear_cross_entropy(hidden, head, target, shift=count + 5, reduction="none").any()
 
@@ -220,8 +225,14 @@ def test_several_targets_on_the_library_route(strategy, dtype):
     target, temperature, upstream = labels((N, 4), V, 0.4), randn(N).abs() / 4 + 0.2, randn(N, 4)
     ours, exact = (leaf(hidden), leaf(head)), (oracle.double(hidden), oracle.double(head))
     log_probs = linear_token_stats(*ours, target, temperature=temperature).log_probs
-    oracle.assert_value(log_probs, expected := oracle.picked_log_probs(F.linear(*exact), target, temperature=temperature))
-    found = zip(torch.autograd.grad(log_probs, ours, upstream), torch.autograd.grad(expected, exact, upstream.double()), strict=True)
+    oracle.assert_value(
+        log_probs, expected := oracle.picked_log_probs(F.linear(*exact), target, temperature=temperature)
+    )
+    found = zip(
+        torch.autograd.grad(log_probs, ours, upstream),
+        torch.autograd.grad(expected, exact, upstream.double()),
+        strict=True,
+    )
     assert all(relative_error(a, b) < (1e-5 if dtype == torch.float32 else 1e-3) for a, b in found)
 
 
@@ -229,11 +240,20 @@ def test_an_adapter_on_a_frozen_head_and_trls_statistics(strategy):
     hidden, head, _, target = operands()
     tensors = hidden, randn(N, 4), randn(V, 4, scale=0.3)
     ours, exact = [leaf(each) for each in tensors], [oracle.double(each) for each in tensors]
-    scores = score_head(Head(ours[0], head, None, *ours[1:]), target, softcap=9.0, return_stats=True, mean_logit=True, log_sum_sq_probs=True)
+    scores = score_head(
+        Head(ours[0], head, None, *ours[1:]),
+        target,
+        softcap=9.0,
+        return_stats=True,
+        mean_logit=True,
+        log_sum_sq_probs=True,
+    )
     z = oracle.scaled(exact[0] @ head.double().t() + exact[1] @ exact[2].t(), softcap=9.0)
     oracle.assert_value(scores.mean_logit, z.mean(1) * (target >= 0))
     oracle.assert_value(scores.log_sum_sq_probs, z.softmax(1).square().sum(1).log() * (target >= 0))
-    found = zip(torch.autograd.grad(scores.loss, ours), torch.autograd.grad(F.cross_entropy(z, target), exact), strict=True)
+    found = zip(
+        torch.autograd.grad(scores.loss, ours), torch.autograd.grad(F.cross_entropy(z, target), exact), strict=True
+    )
     assert all(relative_error(a, b) < 1e-5 for a, b in found)
 
 
@@ -257,7 +277,9 @@ def test_a_head_cast_once(strategy, smoothing, monkeypatch):
     hidden, head, bias, target = operands()
     results, choose = [], planner.choose_plan
     for casts_once in (False, True):
-        monkeypatch.setattr(planner, "choose_plan", lambda *given, once=casts_once: choose(*given)._replace(casts_once=once))
+        monkeypatch.setattr(
+            planner, "choose_plan", lambda *given, once=casts_once: choose(*given)._replace(casts_once=once)
+        )
         with torch.autocast(DEVICE, torch.bfloat16), torch.profiler.profile(record_shapes=True) as recorded:
             results.append(gradients(linear_cross_entropy, (hidden, head, bias), target, label_smoothing=smoothing))
         cast = [event.input_shapes[0] for event in recorded.events() if event.name == "aten::_to_copy"]

@@ -78,7 +78,11 @@ def test_128_megabytes_give_few_large_tiles(head):
 
 
 def test_every_strategy_wins_somewhere_and_so_does_casting_once():
-    plans = [choose_plan(problem(tokens, HEADS[0], cast=4096), budget) for tokens in (8192, 32768) for budget in (None, 2**27)]
+    plans = [
+        choose_plan(problem(tokens, HEADS[0], cast=4096), budget)
+        for tokens in (8192, 32768)
+        for budget in (None, 2**27)
+    ]
     assert {plan.strategy for plan in plans} == set(planner.STRATEGIES) and plans[2].casts_once
 
 

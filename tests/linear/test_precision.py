@@ -44,7 +44,9 @@ def test_the_library_is_asked_whether_it_has_an_fp32_result(message, expected, m
     assert precision.library_widens.__wrapped__(torch.device("cuda"), torch.bfloat16) == expected
 
 
-@pytest.mark.parametrize(("capability", "expected"), [((6, 1), False), ((7, 0), False), ((7, 5), True), ((12, 0), True)])
+@pytest.mark.parametrize(
+    ("capability", "expected"), [((6, 1), False), ((7, 0), False), ((7, 5), True), ((12, 0), True)]
+)
 def test_a_card_too_old_for_triton_gets_plain_pytorch(capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
@@ -55,5 +57,7 @@ def test_a_card_too_old_for_triton_gets_plain_pytorch(capability, expected, monk
 def test_half_precision_weights_are_widened_on_the_plain_path(monkeypatch):
     monkeypatch.setenv("CROSSENT_BACKEND", "torch")
     logits, target, small = randn(50), randn(50).sigmoid(), (randn(50).abs() / 100).bfloat16()
-    expected = torch.nn.functional.binary_cross_entropy_with_logits(logits.double(), target.double(), pos_weight=small.double())
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(
+        logits.double(), target.double(), pos_weight=small.double()
+    )
     oracle.assert_value(binary_cross_entropy_with_logits(logits, target, pos_weight=small), expected, 1e-6)

@@ -23,7 +23,18 @@ def events_of(call, **options):
     return recorded.events()
 
 
-def linear_step(tokens, ignored=0.0, trainable=True, dtype=torch.float32, hidden=H, classes=V, stats=False, teacher=0, several=0, **options):
+def linear_step(
+    tokens,
+    ignored=0.0,
+    trainable=True,
+    dtype=torch.float32,
+    hidden=H,
+    classes=V,
+    stats=False,
+    teacher=0,
+    several=0,
+    **options,
+):
     states, head = (
         leaf(randn(tokens, hidden, dtype=dtype)),
         randn(classes, hidden, dtype=dtype).requires_grad_(trainable),
@@ -31,13 +42,19 @@ def linear_step(tokens, ignored=0.0, trainable=True, dtype=torch.float32, hidden
     target = labels((tokens, several) if several else tokens, classes, ignored)
     function, arguments = ct.linear_token_stats if stats else ct.linear_cross_entropy, (target,)
     if teacher:
-        function, arguments = ct.linear_divergence, (randn(tokens, teacher, dtype=dtype), randn(classes, teacher, dtype=dtype))
+        function, arguments = (
+            ct.linear_divergence,
+            (randn(tokens, teacher, dtype=dtype), randn(classes, teacher, dtype=dtype)),
+        )
         options["mask"] = target >= 0
 
     def step():
         result = function(states, head, *arguments, **options)
         if torch.is_grad_enabled():
-            torch.autograd.grad(sum(each.sum() for each in result[:3:2] if each is not None) if stats else result.sum(), [states, head][: 1 + trainable])
+            torch.autograd.grad(
+                sum(each.sum() for each in result[:3:2] if each is not None) if stats else result.sum(),
+                [states, head][: 1 + trainable],
+            )
 
     # The results, the one fp32 [N, H] buffer, and the allocator's rounding of small tensors on a GPU.
     step.allowance = (
@@ -92,7 +109,9 @@ def test_the_epilogues_flops_are_counted_also_on_fake_tensors(launches):
     with FlopCounterMode(display=False) as counter:
         step()
     assert counter.get_total_flops() == 6 * 50 * H * V
-    hidden, head = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True) for rows in (8192, 128256))
+    hidden, head = (
+        torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True) for rows in (8192, 128256)
+    )
     with FlopCounterMode(display=False) as counter:
         ct.linear_cross_entropy(hidden, head, torch.empty(8192, dtype=torch.int64, device="meta")).backward()
     assert counter.get_total_flops() == 6 * 8192 * 4096 * 128256

@@ -19,7 +19,10 @@ both_widths = pytest.mark.parametrize("classes", [37, 5003])
 def both(logits, teacher, **options):
     """Our value and gradient, and the exact ones."""
     results = []
-    for function, x, t in ((divergence, leaf(logits), leaf(teacher)), (oracle.divergence, oracle.double(logits), teacher.double())):
+    for function, x, t in (
+        (divergence, leaf(logits), leaf(teacher)),
+        (oracle.divergence, oracle.double(logits), teacher.double()),
+    ):
         loss = function(x, t, **options)
         loss.backward(torch.linspace(0.25, 1, loss.numel()).to(loss).view(loss.shape))
         assert t.grad is None
@@ -36,7 +39,9 @@ def check(logits, teacher, **options):
 
 @pytest.mark.headline
 @each_kind
-@pytest.mark.parametrize(("shape", "dtype"), [((40, 10), torch.float32), ((2, 3, 600), torch.float16), ((3, 50257), torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((40, 10), torch.float32), ((2, 3, 600), torch.float16), ((3, 50257), torch.bfloat16)], ids=str
+)
 def test_sizes(beta, shape, dtype):
     check(randn(*shape, dtype=dtype), randn(*shape, dtype=dtype), beta=beta)
 
@@ -51,7 +56,13 @@ def test_the_oracle_is_pytorchs_kl():
 @both_widths
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_every_option(beta, classes, reduction):
-    options = {"temperature": 2.0, "logit_scale": 1.5, "softcap": 6.0, "teacher_logit_scale": 0.7, "teacher_softcap": 100.0}
+    options = {
+        "temperature": 2.0,
+        "logit_scale": 1.5,
+        "softcap": 6.0,
+        "teacher_logit_scale": 0.7,
+        "teacher_softcap": 100.0,
+    }
     options |= {"mask": labels((2, 3), 4) > 0, "target": labels((2, 3), classes, 0.2), "target_weight": 0.4}
     teacher = randn(2, 3, classes + 3, dtype=torch.bfloat16)[..., 3:]
     check(randn(2, 4, classes)[:, 1:], teacher, beta=beta, reduction=reduction, **options)
@@ -74,7 +85,9 @@ def test_nan_in_masked_tokens_reaches_nothing(beta, classes):
 @pytest.mark.parametrize("scale", [0.1, 4.0])
 def test_late_in_training(beta, classes, scale):
     teacher = randn(4, classes, scale=scale) + 30
-    (loss, gradient), (expected, exact) = both(teacher + randn(4, classes, scale=0.003), teacher, beta=beta, reduction="none")
+    (loss, gradient), (expected, exact) = both(
+        teacher + randn(4, classes, scale=0.003), teacher, beta=beta, reduction="none"
+    )
     assert (loss / expected - 1).abs().max() < 0.01 and relative_error(gradient, exact) < 0.01
     assert divergence(teacher, teacher, beta=beta) < 1e-12
 

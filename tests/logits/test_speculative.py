@@ -77,7 +77,9 @@ def reversed_programs(monkeypatch):
 def step_and_state(monkeypatch, loss_of, logits):
     """With a right guess. Also returns whether forward marked its speculation as failed, and what it had written."""
     launches, seen = kernels(), []
-    monkeypatch.setattr(launches, "Speculation", lambda *fields: seen.append(fields[0]) or speculation.Speculation(*fields))
+    monkeypatch.setattr(
+        launches, "Speculation", lambda *fields: seen.append(fields[0]) or speculation.Speculation(*fields)
+    )
     loss = loss_of(logits := leaf(logits))
     failed, written = seen[-1][speculation.FAILED.value].item() != 0, loss.grad_fn.unverified[0].clone()
     return (loss.detach(), *torch.autograd.grad(loss, logits)), failed, written
@@ -122,7 +124,11 @@ def test_a_board_never_shows_an_earlier_call(reversed_programs, monkeypatch):
     board_memory, empty = {}, torch.Tensor.new_empty
 
     def reused(tensor, size, **options):
-        return board_memory.setdefault(size, empty(tensor, size, **options).zero_()) if options.get("dtype") == torch.int64 else empty(tensor, size, **options)
+        return (
+            board_memory.setdefault(size, empty(tensor, size, **options).zero_())
+            if options.get("dtype") == torch.int64
+            else empty(tensor, size, **options)
+        )
 
     monkeypatch.setattr(torch.Tensor, "new_empty", reused)
     for _ in range(2):

@@ -74,12 +74,17 @@ def write_results(
             value += divergence_of(s, objective, features)
         return value * tokens.weight
 
+    def entropy() -> Tensor:
+        if features.kl or features.mixture:
+            return s.student_sumexp.log() - objective.student_gain * s.moment / s.student_sumexp
+        return log_total - gain * mean_centred
+
     values = PerToken(
         loss=loss,
         share=lambda: s.weighted_mass if features.labels else torch.ones_like(lse),
         log_probs=lambda: gain * s.target_sum - s.target_mass * log_total,
         lse=lambda: lse,
-        entropy=lambda: log_total - gain * mean_centred,
+        entropy=entropy,
         argmax=lambda: s.argmax,
         mean_logit=lambda: gain * (s.peak + s.class_sum / tokens.vocabulary),
         log_sum_sq_probs=lambda: (s.sumsq + own * own).log() - 2 * log_total,

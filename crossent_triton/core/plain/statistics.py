@@ -75,7 +75,7 @@ class Slab:
 
         self.logits, self.probabilities = taken(batch.logits), taken(batch.probabilities)
         self.u = squashed(self.logits, objective.squash)
-        self.teacher = None if batch.teacher is None else squashed(taken(batch.teacher), objective.teacher_squash)
+        self.teacher: Any = None if batch.teacher is None else squashed(taken(batch.teacher), objective.teacher_squash)
         self.weights = None if batch.class_weights is None else batch.class_weights.to(dtype)
         self.first_class = batch.first_class
 
@@ -98,7 +98,7 @@ def softmax_sums(s: Statistics, slab: Slab, centred: Tensor, tokens: Tokens, fea
     s = s._replace(sumexp=row_sum(e))
     if features.sumsq:
         s = s._replace(sumsq=row_sum(e * e))
-    if features.entropy:
+    if features.entropy and slab.teacher is None:
         s = s._replace(moment=row_sum(e.mul_(centred.clamp(min=lowest(e)))))
     if features.smoothing or features.mean_logit:
         mass = centred.shape[1] if slab.weights is None else slab.weights.sum()
@@ -119,6 +119,8 @@ def divergence_sums(s: Statistics, slab: Slab, centred: Tensor, objective: Objec
     s = s._replace(
         teacher_peak=teacher_peak, teacher_sumexp=row_sum(teacher.exp()), student_sumexp=row_sum(student.exp())
     )
+    if features.entropy:
+        s = s._replace(moment=row_sum(student.exp().mul_(centred.clamp(min=lowest(centred)))))
     if not features.kl:
         return s
     (log_p, log_q), (p, q) = sides(student, teacher, features), sides(s.student_sumexp, s.teacher_sumexp, features)
@@ -153,16 +155,20 @@ def merged(parts: Statistics, gain: Any, objective: Objective, features: Feature
     drop = (parts.peak - peak).clamp_(min=lowest(peak))
     shrink = exponential(drop, gain)
     moved = parts._replace(
-        sumexp=parts.sumexp * shrink, moment=parts.moment * shrink + parts.sumexp * shrink * drop,
-        sumsq=parts.sumsq * shrink * shrink, target_sum=parts.target_sum + parts.target_mass * drop,
-        weighted_sum=parts.weighted_sum + parts.weighted_mass * drop, class_sum=parts.class_sum + parts.class_mass * drop,
-    )  # fmt: skip
+        sumexp=parts.sumexp * shrink,
+        moment=parts.moment * shrink + parts.sumexp * shrink * drop,
+        sumsq=parts.sumsq * shrink * shrink,
+        target_sum=parts.target_sum + parts.target_mass * drop,
+        weighted_sum=parts.weighted_sum + parts.weighted_mass * drop,
+        class_sum=parts.class_sum + parts.class_mass * drop,
+    )
     if features.kl or features.mixture:
         teacher_peak = parts.teacher_peak.amax(0)
         drops = drop * objective.student_gain, (parts.teacher_peak - teacher_peak) * objective.teacher_gain
         moved = moved._replace(
             teacher_peak=teacher_peak, student_sumexp=parts.student_sumexp * drops[0].exp(),
             teacher_sumexp=parts.teacher_sumexp * drops[1].exp(),
+            moment=parts.moment * drops[0].exp() + parts.student_sumexp * drops[0].exp() * drop,
         )  # fmt: skip
     whole = Statistics(*[each.sum(0) if SUMS >> i & 1 else each for i, each in enumerate(moved)])._replace(peak=peak)
     if features.kl:
