@@ -134,8 +134,8 @@ class Tiles:
         """
         (matrix, factor), rows = gradient, chunk.rows
         wanted: Any = [(sums.hidden, sums.weight), (sums.adapter_hidden, sums.adapter_weight)]
-        for index, ((hidden, weight), (dhidden, dweight)) in enumerate(zip(terms(chunk.student), wanted, strict=False)):
-            dhidden = None if dhidden is None else dhidden[rows]
+        for index, ((hidden, weight), (all_rows, dweight)) in enumerate(zip(terms(chunk.student), wanted, strict=False)):
+            dhidden: Any = None if all_rows is None else all_rows[rows]
             if matrix.shape[1] == 0:
                 dhidden = None if dhidden is None else dhidden.zero_()
             elif index == 0 and self.call.request.backward_dtype is not None:
