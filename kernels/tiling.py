@@ -106,7 +106,10 @@ def wide_tiling(classes: int, itemsize: int, ragged: bool, whole_rows: bool, par
     warps = min(part.warps, 1 << fitting.bit_length() - 1)
     lanes = warps * warp_size
     loads = ceil_div(vectors, lanes * part.runs)
-    if 1 < loads <= 4 and not whole_rows and vectors % (lanes * part.runs):
+    if whole_rows:  # one more vector a step may end nearer the end of the row
+        other = ceil_div(vectors, lanes * (part.runs + 1))
+        loads = other if other * ceil_div(vectors, lanes * other) < 0.95 * loads * part.runs else loads
+    elif 1 < loads <= 4 and vectors % (lanes * part.runs):
         loads -= 1
     # A poll has one thread for each part.
     steps = loads if whole_rows else ceil_div(loads, lanes)

@@ -155,7 +155,7 @@ def merge(
 ) -> None:
     """Merge [parts, tokens] records. With `results`, they span the vocabulary and every label must be in one."""
     count, tokens = parts.shape[:2]
-    shape = table.merging_shape(table.ceil_power_of_2(count), 1, results is not None, MERGED_RECORDS // 4)
+    shape = table.merging_shape(table.ceil_power_of_2(count), 1, results is not None, MERGED_RECORDS)
     arguments = batch._replace(logits=None), objective, known, records, results or NO_RESULTS, tokens, features, shape
     launch(
         merge_kernel, parts.device, table.ceil_div(tokens, shape.tokens), parts, count, *arguments, warps=shape.warps

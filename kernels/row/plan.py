@@ -19,7 +19,7 @@ from .wide import row_kernel
 
 IN_STEP = {answer: tl.constexpr(answer) for answer in (False, True)}
 # The records that a program merges. The interpreter pays by the operation, not by the element.
-MERGED_RECORDS = 2**16 if INTERPRETED.value else 1024
+MERGED_RECORDS = 2**16 if INTERPRETED.value else 256
 
 
 def row_starts(tensor: Tensor) -> tuple[int, int, int]:

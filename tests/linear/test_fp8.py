@@ -1,5 +1,8 @@
 """The fp8 backward. Without such a GPU its rounding is simulated, so the accuracy is the same."""
 
+import importlib
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +14,6 @@ from crossent_triton.linear import precision
 
 from .. import oracle
 from ..oracle import DEVICE, labels, leaf, randn, relative_error
-from ..real_models import last_hidden_states
 from .plans import force
 from .test_linear import N, V, gradients, operands
 
@@ -55,19 +57,36 @@ def test_the_kernel_rounds_as_pytorch_does(dtype, launches):
     torch.testing.assert_close(ours[2:], theirs[2:], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.host
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_accuracy_on_real_models(name, monkeypatch):
+@pytest.fixture
+def accuracy(monkeypatch):
+    pytest.importorskip("transformers")
     if DEVICE == "cpu":
         monkeypatch.setenv("CROSSENT_BACKEND", "torch")
-    hidden, head, target = last_hidden_states(name, 256)
-    exact = [leaf(each.float()) for each in (hidden, head)]
-    expected = torch.autograd.grad(F.cross_entropy(F.linear(*exact), target), exact)
-    for options, tolerance in (({}, 0.004), (FP8, 0.02)):
-        found = torch.autograd.grad(
-            linear_cross_entropy(*(ours := [leaf(hidden), leaf(head)]), target, **options), ours
-        )
-        assert all(relative_error(a, b.double()) < tolerance for a, b in zip(found, expected, strict=True))
+    return importlib.import_module("bench.accuracy")
+
+
+def downloaded(function, *arguments, **options):
+    try:
+        return function(*arguments, **options)
+    except OSError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("the model cannot be downloaded")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("model", range(2))
+def test_accuracy_on_real_models(model, accuracy):
+    tensors = downloaded(accuracy.head_inputs, accuracy.MODELS[model], 256)
+    for way, tolerance in (("The default", 0.004), ("fp8 backward", 0.02)):
+        log_probs, *gradients = accuracy.errors(accuracy.WAYS[way], *tensors)
+        assert log_probs < 1e-3 and max(gradients) < tolerance
+
+
+@pytest.mark.host
+def test_a_fine_tune_follows_the_bf16_curve(accuracy):
+    bf16, fp8 = (downloaded(accuracy.fine_tune, 3, **options) for options in ({}, FP8))
+    assert bf16[0] == fp8[0] and bf16 != fp8 and fp8 == pytest.approx(bf16, rel=5e-3)
 
 
 def test_a_card_without_fp8_says_so(monkeypatch):
