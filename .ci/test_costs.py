@@ -70,7 +70,11 @@ def test_no_grad_reads_once_with_few_instructions(classes):
     assert counts["passes_requested"] <= 1.01 and counts["instr_per_element"] <= 11 and counts["launches"] == 2
 
 
-@pytest.mark.parametrize(("shape", "most"), [((20000, 10), 40), ((2000, 100), 42), ((500, 500), 37), ((512, 1000), 24), ((2, 19, 5000), 52)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "most"),
+    [((20000, 10), 40), ((2000, 100), 42), ((500, 500), 37), ((512, 1000), 24), ((2, 19, 5000), 52)],
+    ids=str,
+)
 def test_narrow_rows(shape, most):
     counts = step_cost(torch.randn(shape).bfloat16(), torch.randint(shape[1], shape[:1] + shape[2:]))
     assert counts["instr_per_element"] <= most and counts["spill_bytes"] == 0

@@ -44,7 +44,11 @@ def gathered(logits: Tensor, classes: Tensor, first_class: Any) -> Tensor:
 def scaled(logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call) -> tuple[Tensor, Tensor]:
     """The `picked` and `log_sumexp` of `Scores`."""
     s, tokens = load_records(records, call.features), Tokens(batch, EVERY_ROW, 0, call.objective)
-    picked = torch.where(classes >= 0, (squashed(logits, call.objective.squash) - s.peak) * tokens.gain, 0)
+    # The label's comes from the record: a second tanh would differ from the first by more than a confident loss.
+    centred = torch.where(
+        classes == batch.labels[:, None], s.target_sum, squashed(logits, call.objective.squash) - s.peak
+    )
+    picked = torch.where(classes >= 0, centred * tokens.gain, 0)
     return picked, torch.where(tokens.counted, totals(s, tokens.gain, call.features).log_total, 0)[:, 0].contiguous()
 
 
@@ -66,8 +70,13 @@ def gradient_entries(
     s, tokens = load_records(records, features), Tokens(batch, EVERY_ROW, 0, objective)
     classes, dpicked, order = summed_by_class(classes, dpicked)
     u = squashed(logits.gather(1, order), objective.squash)
+    # The label's logit is its log-probability plus the log-sum-exp, and in those terms nothing cancels.
+    is_label = (classes == batch.labels[:, None]) & (classes >= 0)
+    dlabel = torch.where(is_label, dpicked, 0).sum(1)
+    upstream = upstream._replace(dlog_probs=dlabel, dlse=dlabel if upstream.dlse is None else upstream.dlse + dlabel)
     k = coefficients(s, upstream, EVERY_ROW, tokens, objective, features)
     values = softmax_gradient(u - s.peak, k, tokens.gain) + dpicked * steepest_slope(tokens.gain, objective.squash)
+    values = torch.where(is_label, k.at_label, values)
     return Entries(classes, torch.where(classes >= 0, flattened(values, u, objective.squash), 0))
 
 

@@ -95,7 +95,7 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
     """
     check_pytorch_options(options)
     scores = score_head(
-        Head(input, linear_weight, linear_bias), target, weight=weight, reduction=reduction or "",
+        Head(input, linear_weight, linear_bias), target, weight=weight, reduction=str(reduction),
         ignore_index=-100 if ignore_index is None else ignore_index, label_smoothing=label_smoothing,
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, normalizer=normalizer, token_weight=token_weight,
         shift=shift, vocab_size=vocab_size, logits_dtype=logits_dtype, backward_dtype=backward_dtype,
@@ -188,7 +188,7 @@ def linear_divergence(
         beta=beta,
         temperature=temperature,
         mask=mask,
-        reduction=reduction or "",
+        reduction=str(reduction),
         normalizer=normalizer,
         target_weight=target_weight,
         logit_scale=logit_scale,

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from ..core.call import Call, Head, accumulator_dtype
 from ..core.options import Request
+from ..core.plain.statistics import load_records
 from ..core.torch_internals import constant_when_compiling, scaled_matmul
 from ..kernels.arguments import Upstream
+from ..kernels.features import Features
 from ..parallel import shards
 from .planner import WIDENING_BLOCK
 
 FP16_ROOM = 2.0**14
+MODEST_KL = 8
 # By default cuBLAS may sum the pieces of a split matmul in half precision, and it can be told to sum all of it so.
 LOOSENING_FLAGS = (
     "allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation",
@@ -163,13 +166,25 @@ def headroom(call: Call, counted: Tensor | None) -> Tensor:
     bound = gain * (
         mass + (0 if objective.z_loss is None else 2 * objective.z_loss * lse) + (1 if request.reduction else 32)
     )
-    if request.divergence is not None:  # in reverse, a gradient grows with the gap between two log-probabilities
+    if request.divergence is not None:
         bound = bound * (0 if objective.target_weight is None else objective.target_weight)
-        bound = bound + objective.student_gain * (4096 if request.divergence == "reverse" else 2)
+        bound = bound + objective.student_gain * (2 * (MODEST_KL + 1) if request.divergence == "reverse" else 2)
     bound = (
         bound * (1 if objective.squash is None else objective.squash) * largest(of_counted(targets.token_weights), one)
     )
     return FP16_ROOM / bound.clamp(min=1e-20)
+
+
+def is_unbounded_in_fp16(call: Call) -> bool:
+    """The gradient of a reverse KL is as large as 2 * (KL + 1), so no one headroom suits every token."""
+    return call.request.dtype == torch.float16 and call.request.divergence == "reverse"
+
+
+def row_factors(records: Tensor, features: Features) -> Tensor:
+    """Powers of two, which bring each token's reverse KL down to `MODEST_KL`."""
+    s = load_records(records, features)
+    kl = (s.kl / s.student_sumexp)[:, 0].nan_to_num(0, 0, 0)
+    return (kl / MODEST_KL).clamp_(min=1).log2_().ceil_().exp2_()
 
 
 def common_factor(upstream: Upstream, counted: Tensor | None) -> Tensor:

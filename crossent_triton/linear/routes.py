@@ -19,7 +19,7 @@ from ..core.torch_internals import constant_when_compiling
 from ..kernels.arguments import Gradients, PerToken, Upstream
 from ..kernels.features import Features, mixing
 from ..parallel import shards
-from .precision import spans
+from .precision import is_unbounded_in_fp16, row_factors, spans
 from .tiles import Chunk, Gradient, Tiles
 
 # With more, gathering the head's rows for them would cost more than a pass over the logits.
@@ -37,6 +37,13 @@ class Rows(NamedTuple):
 
     def of(self, rows: slice) -> "Rows":
         return Rows(*(None if each is None else each[rows] for each in self))
+
+
+class ForTarget(NamedTuple):
+    """A probability target's gradient goes through no matmul, so it is made at the true upstream gradient."""
+
+    gradient: Tensor
+    upstream: Upstream
 
 
 @constant_when_compiling
@@ -140,17 +147,20 @@ class Library(Route):
             self.in_tiles(chunk, found, results)
         shards.all_reduce(found.picked_logits, self.group)
 
-    def gradient_of(
-        self, batch: Any, found: Rows, upstream: Upstream, kept: bool, dprobabilities: Any = None
-    ) -> Gradient:
-        matrix = batch.logits
+    def gradient_of(self, batch: Any, found: Rows, upstream: Upstream, kept: bool) -> Gradient:
+        matrix, factor = batch.logits, None
         if kept or matrix.dtype != self.tiles.dtype:
             matrix = self.tiles.new_tile(self.tiles.dtype, *matrix.shape)
-        gradients = Gradients(matrix, dprobabilities)
-        backend_for(matrix).sweep(
+        if is_unbounded_in_fp16(self.call):
+            factor = row_factors(found.records, self.features)
+            upstream = Upstream(dloss=(upstream.dreduced if upstream.dloss is None else upstream.dloss) / factor)
+        self.write(Gradients(matrix), batch, found, upstream)
+        return Gradient(matrix, factor)
+
+    def write(self, gradients: Gradients, batch: Any, found: Rows, upstream: Upstream) -> None:
+        backend_for(batch.logits).sweep(
             batch, self.objective, self.features, known=found.records, upstream=upstream, gradients=gradients
         )
-        return Gradient(matrix)
 
     def gradient(
         self,
@@ -160,16 +170,19 @@ class Library(Route):
         upstream: Upstream,
         stored: Any,
         largest: Any,
-        dprobabilities: Any,
+        for_target: ForTarget | None,
     ) -> Gradient:
         batch = self.batch(chunk, columns) if stored is None else self.tiles.batch(chunk.rows, columns, stored)
-        return self.gradient_of(batch, found, upstream, stored is not None, dprobabilities)
+        if for_target is not None:
+            self.write(Gradients(None, for_target.gradient), batch, found, for_target.upstream)
+        return self.gradient_of(batch, found, upstream, stored is not None)
 
     def both(self, chunk: Chunk, found: Rows, results: PerToken, dloss: Tensor) -> Gradient:
         """Statistics, and the gradient for `dloss` at every token."""
         batch, features, known = self.batch(chunk, slice(0, self.tiles.classes)), self.features, None
         # A speculation that fails is made again from the logits, so it needs a buffer of its own.
-        if self.group is not None or batch.logits.dtype == self.tiles.dtype or not uses_kernels(batch.logits):
+        can_speculate = uses_kernels(batch.logits) and batch.logits.dtype != self.tiles.dtype
+        if not can_speculate or self.group is not None or is_unbounded_in_fp16(self.call):
             self.whole_rows(chunk, batch, found, results)
             return self.gradient_of(batch, found, Upstream(dloss), kept=False)
         if features.mixture:
@@ -231,7 +244,7 @@ class Epilogue(Route):
         upstream: Upstream,
         stored: Any,
         largest: Any,
-        dprobabilities: Any,
+        for_target: ForTarget | None,
     ) -> Gradient:
         """`largest` is the size of any entries that will be written over each row of it."""
         launches, head, batch, classes = (

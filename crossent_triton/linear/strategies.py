@@ -10,7 +10,7 @@ from ..core.call import Head, accumulator_dtype
 from ..kernels.arguments import PerToken, Upstream
 from ..parallel import shards
 from .precision import common_factor, fitted_to_fp16
-from .routes import Epilogue, Library, Rows
+from .routes import Epilogue, ForTarget, Library, Rows
 from .tiles import Tiles, of_rows
 
 BY_TOKEN, BY_CLASS = ("hidden", "adapter_hidden"), ("weight", "bias", "adapter_weight")
@@ -100,6 +100,9 @@ def backward_from_tiles(
 ) -> None:
     """The backward pass of "keep" and "recompute". If `staged`, the weights' gradients are summed in fp32 first."""
     tiles, call, count = route.tiles, route.call, route.tiles.tokens.count
+    if dpicked is None and found.picked_logits is not None:  # an earlier backward's entries may be in the kept tile
+        dpicked = torch.zeros_like(found.picked_logits)
+    unfitted = upstream
     upstream, dpicked, scale = fitted_to_fp16(call, upstream, dpicked, tiles.tokens.counted)
     entries: Any = None
     if dpicked is not None:
@@ -129,7 +132,7 @@ def backward_from_tiles(
                 of_rows(upstream, rows),
                 None if kept is None else kept[rows, columns],
                 None if values is None else values.abs().amax(1),
-                None if dprobabilities is None else dprobabilities[rows, columns],
+                None if dprobabilities is None else ForTarget(dprobabilities[rows, columns], of_rows(unfitted, rows)),
             )
             if gradient.factor is not None:
                 factors = gradient.factor.new_empty(count) if factors is None else factors
@@ -153,7 +156,5 @@ def backward_from_tiles(
                 getattr(sums, name) if factors is None else getattr(sums, name).mul_(factors[:, None]), route.group
             )
     elif factors is not None:
-        scale = factors  # never beside fp16's scale
+        scale = factors if scale is None else factors.mul_(scale)
     store_by_token(tiles, out, sums, scale)
-    if dprobabilities is not None and scale is not None:
-        dprobabilities.mul_(scale)

@@ -134,7 +134,9 @@ class Tiles:
         """
         (matrix, factor), rows = gradient, chunk.rows
         wanted: Any = [(sums.hidden, sums.weight), (sums.adapter_hidden, sums.adapter_weight)]
-        for index, ((hidden, weight), (all_rows, dweight)) in enumerate(zip(terms(chunk.student), wanted, strict=False)):
+        for index, ((hidden, weight), (all_rows, dweight)) in enumerate(
+            zip(terms(chunk.student), wanted, strict=False)
+        ):
             dhidden: Any = None if all_rows is None else all_rows[rows]
             if matrix.shape[1] == 0:
                 dhidden = None if dhidden is None else dhidden.zero_()

@@ -45,9 +45,8 @@ class Tokens:
         return values.new_full((self.all, *values.shape[1:]), ignored).index_copy_(0, self.order, values)
 
     def is_copied(self, hidden: Tensor, dtype: torch.dtype) -> bool:
-        in_place = (
-            hidden.dim() == 2 and hidden.dtype == dtype and hidden.is_contiguous() and hidden.data_ptr() % 16 == 0
-        )
+        # Not `is_contiguous`, which allows a single row any stride.
+        in_place = hidden.stride() == (hidden.shape[-1], 1) and hidden.dtype == dtype and hidden.data_ptr() % 16 == 0
         return not in_place or self.order is not None or self.counted is not None
 
     def chunk(self, hidden: Tensor | None, rows: slice, dtype: torch.dtype) -> Any:
@@ -63,4 +62,4 @@ class Tokens:
             chunk = hidden.index_select(0, index)
         if self.counted is not None:  # an ignored token's NaN, times its zero gradient, would reach the weights
             chunk.masked_fill_(~self.counted[rows, None], 0)
-        return chunk.to(dtype).contiguous()
+        return chunk.to(dtype).contiguous().flatten().view(chunk.shape)

@@ -24,6 +24,9 @@ from .matmul import head_kernel
 # One logit a token, which stands for whichever class is asked for.
 LABEL_LOGITS = Layout(Strides(1, 0, 0, tl.constexpr(False)))
 
+# The guard makes this many rows again for each flagged one.
+REDONE_ROWS = 32
+
 
 def supports(device: torch.device) -> bool:
     """On other cards the descriptors spill or the tiles outgrow shared memory, or it has not been timed."""
@@ -156,7 +159,7 @@ def statistics(
             tokens,
             classes,
             size,
-            64,
+            REDONE_ROWS,
             features,
             tiling,
             warps=8,

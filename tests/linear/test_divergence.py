@@ -58,6 +58,16 @@ def test_every_option_with_heads_of_other_widths_and_padding(strategy, beta, red
     assert max(errors(student, teacher, V, beta=beta, reduction=reduction, **options)) < 1e-5
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_reverse_kl_in_fp16_neither_underflows_nor_overflows(strategy, reduction):
+    hidden, head, bias, _ = operands(tokens=(2,), classes=32000, hidden=8, dtype=torch.float16)
+    options = {"beta": 1.0, "reduction": reduction}
+    near = randn(32000, scale=0.003, dtype=torch.float16)
+    assert max(errors((hidden / 4, head, bias * 0), (hidden / 4, head, near), scale=32768, **options)) < 0.01
+    far = randn(32000, scale=1000, dtype=torch.float16)
+    assert max(errors((hidden, head, bias), (hidden, head, far), **options)) < 0.01
+
+
 @each_kind
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("tokens", "classes"), [(N, V), (5, 4099)])
@@ -102,3 +112,12 @@ def test_probability_targets(kind, target_gradient, dtype, monkeypatch):
     assert all(
         relative_error(a.grad, b.grad) < tolerance for a, b in zip(ours[: 2 + target_gradient], exact, strict=False)
     )
+
+
+def test_the_gradient_of_an_fp16_target_does_not_overflow():
+    hidden, head, _, _ = operands(dtype=torch.float16)
+    tensors = hidden * 16, head, randn(N, V).softmax(-1).half()
+    ours, exact = [leaf(each) for each in tensors], [oracle.double(each) for each in tensors]
+    linear_cross_entropy(*ours).backward()
+    oracle.linear_cross_entropy(*exact).backward()
+    assert relative_error(ours[2].grad, exact[2].grad) < 1e-3

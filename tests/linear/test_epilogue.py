@@ -156,6 +156,37 @@ def test_several_targets_and_a_support(strategy, with_support):
     assert all(relative_error(a, b) < ROUNDING for a, b in zip(first, wanted, strict=True))
 
 
+def test_a_backward_through_several_targets_leaves_the_next_one_right(strategy):
+    hidden, head, _, _ = bf16()
+    ours, exact = (leaf(hidden), leaf(head)), (oracle.double(hidden), oracle.double(head))
+    stats = linear_token_stats(*ours, labels((N, 3), V))
+    torch.autograd.grad(stats.log_probs.sum(), ours, retain_graph=True)
+    found = torch.autograd.grad(stats.logsumexp.sum(), ours)
+    wanted = torch.autograd.grad(F.linear(*exact).logsumexp(1).sum(), exact)
+    assert all(relative_error(a, b) < ROUNDING for a, b in zip(found, wanted, strict=True))
+
+
+@pytest.mark.parametrize("softcap", [None, 50.0])
+def test_a_confident_token_with_a_list_of_targets(strategy, softcap):
+    hidden, head, bias, _ = bf16()
+    hidden, bias, target = hidden / 8, bias * 0, torch.full((N, 1), 7, device=DEVICE)
+    bias[7] = 20
+    ours, exact = (leaf(hidden), leaf(head)), (oracle.double(hidden), oracle.double(head))
+    found = linear_token_stats(*ours, target, linear_bias=bias, softcap=softcap).log_probs
+    expected = oracle.picked_log_probs(F.linear(*exact, bias.double()), target, softcap=softcap)
+    assert expected.abs().max() < 1e-5 and relative_error(found, expected) < 1e-3
+    pairs = zip(torch.autograd.grad(found.sum(), ours), torch.autograd.grad(expected.sum(), exact), strict=True)
+    assert all(relative_error(a, b) < ROUNDING for a, b in pairs)
+
+
+def test_a_single_token_with_any_row_stride():
+    hidden, head, bias, target = bf16(tokens=(1,))
+    column = hidden.t().clone(memory_format=torch.contiguous_format)
+    for strided, shape in ((column.t(), (1,)), (F.pad(hidden, (0, 3))[:, :-3], (1,)), (column[None].mT, (1, 1))):
+        found = linear_cross_entropy(strided, head, target.view(shape).clamp(min=0))
+        assert found == linear_cross_entropy(hidden, head, target.clamp(min=0))
+
+
 def test_autocast_casts_the_head_in_slices(strategy):
     hidden, head, bias, target = operands(classes=700)
     hidden[8], target[8] = head[3] * -30, 3
