@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.torch_internals import constant_when_compiling, is_inside_autograd_function
+from ..core.torch_internals import constant_when_compiling, is_inside_autograd_function, version_of
 from ..linear.functional import Head
 from ..parallel.head_call import Result
 from .epilogue import Epilogue, after
@@ -45,6 +45,7 @@ class HeadCall:
     def __init__(self, layer: nn.Module, hidden: Tensor) -> None:
         self.layer, self.hidden = layer, hidden
         self.grad_enabled, self.autocast = torch.is_grad_enabled(), autocast_dtype(hidden)
+        self.version = None if torch.compiler.is_compiling() or hidden.is_inference() else version_of(hidden)
         self.steps: list[Step] = []
         self.edits = 0  # steps in place. Each may have changed any earlier result, through a view
         self.values: list[Tensor] = []  # the result of every step, once one was needed
@@ -55,6 +56,8 @@ class HeadCall:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Under the autocast that the model called the head in, and without deferring it again."""
+        if self.version is not None and not torch.compiler.is_compiling() and self.version != version_of(self.hidden):
+            raise TypeError("the input of the output layer was changed in place afterwards")
         device_type, dtype = self.hidden.device.type, self.autocast
         is_same = dtype == autocast_dtype(self.hidden)
         autocast = contextlib.nullcontext() if is_same else torch.autocast(device_type, dtype, dtype is not None)

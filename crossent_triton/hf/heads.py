@@ -96,6 +96,8 @@ def why_not_a_head(layer: Any) -> str | None:
     kind = peft_kind(layer)
     if kind is None:
         return why_not_plain_linear(layer)
+    if any(origin(hook).startswith("peft.") for hook in layer._forward_pre_hooks.values()):
+        return "has adapters that are chosen for each sample or token, as by `adapter_names`"
     if kind != "wrapper" and layer.disable_adapters and layer.merged:
         return "has adapters that are both merged and disabled"
     names = active_adapters(layer)
@@ -143,9 +145,11 @@ def with_bias(head: Head, bias: Tensor) -> Head:
 
 def with_token_rows(head: Head, layer: Any, names: list[str]) -> Head:
     """Trainable tokens replace rows of the weight. The change is an adapter whose weight is one-hot."""
-    rows = torch.tensor([row for name in names for row in layer.token_indices[name]], device=head.weight.device)
+    indices = [row for name in names for row in layer.token_indices[name]]
+    rows = torch.tensor(indices, device=head.weight.device)
     values = torch.cat([layer.trainable_tokens_delta[name].to(head.weight) for name in names])
-    if len(rows) > head.weight.shape[1]:  # the one-hot weight would outgrow the head
+    # The one-hot weight would outgrow the head, or change a repeated row once for each time that it is named.
+    if len(rows) > head.weight.shape[1] or len(set(indices)) < len(indices):
         return head._replace(weight=head.weight.index_copy(0, rows, values))
     one_hot = head.weight.new_zeros(len(head.weight), len(rows)).scatter_(0, rows[None], 1)
     change = head.hidden @ values.T - head.hidden @ head.weight[rows].T

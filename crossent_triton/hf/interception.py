@@ -8,10 +8,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss, ForMaskedLMLoss
 
 from .. import TokenStats, cross_entropy
-from ..core.torch_internals import CALL_WITH_HOOKS, has_forward_hooks
+from ..core.torch_internals import (
+    CALL_WITH_HOOKS,
+    has_forward_hooks,
+    has_saved_tensor_hooks,
+    is_inside_autograd_function,
+)
 from ..linear.functional import Head, Scores, score_head
 from ..parallel.head_call import Result, map_tensors
 from ..parallel.overrides import overriding, standing_in
@@ -50,9 +56,21 @@ class Interception:
         self.tokens: torch.Size | None = None
         self.stats: TokenStats | None = None
         self.has_loss = False
+        self.inputs: tuple[Any, ...] = ()
+        self.had_grad = torch.is_grad_enabled()
+        self.had_hooks = torch.compiler.is_compiling() or has_saved_tensor_hooks()
+
+    def is_checkpointed(self) -> bool:
+        """Inside a checkpoint that the model has entered. Backward will run it again, and without the interception."""
+        if torch.compiler.is_compiling() or not self.had_grad:
+            return False
+        if torch.is_grad_enabled():
+            return not self.had_hooks and has_saved_tensor_hooks()
+        return is_inside_autograd_function()
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's outputs, which may hold `Logits`."""
+        self.inputs = (*args, *kwargs.values())
         if torch.compiler.is_compiling():
             with standing_in(ancestors(self.model, self.layer)[-1], self.layer, self.head):
                 return forward(*args, **kwargs)
@@ -69,6 +87,9 @@ class Interception:
     def head(self, replaced: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if any(call.is_running for call in self.calls):
             return replaced(*args, **kwargs)
+        if self.is_checkpointed():
+            self.refusal = "it calls its output layer inside a checkpoint"
+            return replaced(*args, **kwargs)
         follows_real = self.options.changes_results
         if self.defers and len(args) == 1 and not kwargs:
             self.calls.append(HeadCall(self.layer, tensors(args[0], "its head again")))
@@ -82,7 +103,7 @@ class Interception:
 
     def loss_function(self, replaced: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """transformers' own two would make an fp32 copy of real logits, and divide a sum where we take a normalizer."""
-        if replaced is ForCausalLMLoss or replaced is ForMaskedLMLoss:
+        if (replaced is ForCausalLMLoss or replaced is ForMaskedLMLoss) and not self.is_checkpointed():
             return self.standard_loss(replaced is ForCausalLMLoss, *args, **kwargs)
         return replaced(*args, **kwargs)
 
@@ -170,7 +191,8 @@ class Interception:
         if self.options.changes_results and not self.has_loss:
             raise UnsupportedModelError(
                 f"{type(self.model).__name__} does not pass its logits to `F.cross_entropy` or to transformers' own "
-                "loss, so label_smoothing, z_loss and return_stats cannot apply: patch it without them"
+                "loss outside a checkpoint, so label_smoothing, z_loss and return_stats cannot apply: "
+                "patch it without them"
             )
         if isinstance(outputs, dict):
             items = {name: self.as_output(value) for name, value in outputs.items()}
@@ -201,6 +223,11 @@ def intercept(
     except TypeError as error:
         if not interception.calls:
             raise
+        if any(isinstance(each, Cache) for each in interception.inputs):
+            raise UnsupportedModelError(
+                f"{type(model).__name__} failed without its logits as a tensor ({error}), and a second try would add "
+                "the same tokens to the cache again: patch it and call it once without a cache, or leave it unpatched"
+            ) from error
         failure = f"it needs its logits as a tensor: {error}"
         result = body(kind(model, options, defers=False))
         if patch is not None:

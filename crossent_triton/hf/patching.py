@@ -66,6 +66,8 @@ class PatchedForward:
         labels = args[self.labels_at] if self.labels_at < len(args) else kwargs.get("labels")
         if labels is None or patch is None or patch.serial != self.serial or is_being_scored(model):
             return original(*args, **kwargs)
+        if kwargs.get("fused_lm_head"):  # for the `forward` that TRL put on the model before the patch
+            return original(*args, **kwargs)
 
         def body(interception: Interception) -> Any:
             return interception.finished(interception.run(original, args, kwargs))

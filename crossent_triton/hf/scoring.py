@@ -1,5 +1,7 @@
 """`token_stats` and `divergence`: functions of a model's logits, computed inside its call without them."""
 
+import inspect
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -48,9 +50,10 @@ def is_encoder_decoder(model: Any) -> bool:
 
 
 def is_causal(model: Any) -> bool:
-    """A class that can generate is, unless its configuration makes it a masked model, as XLM's can."""
+    """A class that can generate is, unless its configuration makes it a masked model, as XLM's and XLNet's can."""
     predicts_next = model.can_generate() or "CausalLM" in type(model).__name__
-    return predicts_next and getattr(model.config, "causal", True) and not is_encoder_decoder(model)
+    sees_ahead = not getattr(model.config, "causal", True) or getattr(model.config, "attn_type", None) == "bi"
+    return predicts_next and not sees_ahead and not is_encoder_decoder(model)
 
 
 def target_of(model: Any, labels: Tensor) -> Tensor:
@@ -58,6 +61,16 @@ def target_of(model: Any, labels: Tensor) -> Tensor:
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         raise TypeError(f"labels must be a tensor of class indices, got {getattr(labels, 'dtype', type(labels))}")
     return next_labels(labels) if is_causal(model) else labels
+
+
+def without_virtual_tokens(model: nn.Module, inner: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """PEFT's prompt learning puts tokens of its own before the input, and they have no labels."""
+    wrappers = itertools.takewhile(lambda each: each is not inner, model.modules())
+    if not any(getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False) for each in wrappers):
+        return inputs
+    tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+    can_drop = "logits_to_keep" in inspect.signature(type(inner).forward).parameters
+    return {"logits_to_keep": tokens.shape[1], **inputs} if tokens is not None and can_drop else inputs
 
 
 def of_logits(
@@ -68,7 +81,7 @@ def of_logits(
     if isinstance(model, nn.DataParallel):
         raise UnsupportedModelError("DataParallel runs copies of the model: pass its `module`, or use DDP")
     inputs = {"use_cache": False, **inputs} if inner.can_generate() else inputs
-    inputs = {**inputs, "labels": labels} if is_encoder_decoder(inner) else inputs
+    inputs = {**inputs, "labels": labels} if is_encoder_decoder(inner) else without_virtual_tokens(model, inner, inputs)
 
     def compute(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Result:
         def body(interception: Interception) -> Result:
@@ -191,7 +204,7 @@ def divergence(
         "beta": beta,
         "temperature": temperature,
         "target_weight": target_weight,
-        "normalizer": num_items_in_batch,
+        "normalizer": num_items_in_batch.reshape(()) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch,
         "teacher_logit_scale": taught.logit_scale,
         "teacher_softcap": taught.softcap,
     }

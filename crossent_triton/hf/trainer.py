@@ -10,7 +10,7 @@ from ..parallel.head_call import origin
 from . import trl_seam
 from .heads import transformers_model
 from .options import options_of, patch_of
-from .refusals import warn_once
+from .refusals import UnsupportedModelError, warn_once
 from .smoothing import Method, with_fused_smoothing, wrapped
 
 
@@ -35,8 +35,15 @@ def compute_loss(original: Method, trainer: Any, model: Any, *args: Any, **kwarg
 
 
 def training_step(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if trl_seam.has_own_head(trainer) and (inner := patched_model(trainer)) is not None:
-        warn_once(inner, f"{type(trainer).__name__} computes its loss with TRL's own head: call hf.patch_trl()")
+    if trl_seam.uses_seam(trainer) and (inner := patched_model(trainer)) is not None:
+        name, options = type(trainer).__name__, options_of(inner)
+        if options.z_loss or (options.label_smoothing and trainer.label_smoother is None):
+            raise UnsupportedModelError(
+                f"{name} computes a loss of its own, to which the label_smoothing and z_loss of hf.patch cannot apply: "
+                "patch the model without them. SFTConfig has label_smoothing_factor"
+            )
+        if not trl_seam.REPLACED:
+            warn_once(inner, f"{name} computes its loss with TRL's own head: call hf.patch_trl()")
     return original(trainer, *args, **kwargs)
 
 

@@ -33,10 +33,10 @@ class Replaced(NamedTuple):
 REPLACED: list[Replaced] = []
 
 
-def has_own_head(trainer: Any) -> bool:
-    """Whether this is one of TRL's trainers, still on TRL's head."""
+def uses_seam(trainer: Any) -> bool:
+    """Whether this is one of TRL's trainers that go around the model's own loss."""
     modules = [sys.modules.get(kind.__module__) for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
-    return not REPLACED and any(hasattr(each, "add_fused_lm_head") or hasattr(each, DIVERGENCE[1]) for each in modules)
+    return any(hasattr(each, "add_fused_lm_head") or hasattr(each, DIVERGENCE[1]) for each in modules)
 
 
 def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,10 @@ class Override:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.thread, "method", self.__wrapped__)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module that is copied in the middle of a call gets the method that was replaced."""
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 def own_method(module: nn.Module, name: str) -> Method | None:

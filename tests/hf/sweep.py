@@ -45,6 +45,7 @@ def check_token_stats(model, auto, inputs, logits):
     transformers.set_seed(1)
     stats = hf.token_stats(model, **inputs)
     is_causal = auto is CAUSAL or (auto is not MASKED and not model.config.is_encoder_decoder)
+    is_causal = is_causal and model.config.model_type != "xlnet"  # which predicts the token that it is asked for
     target = F.pad(labels[:, 1:], (0, 1), value=-100) if is_causal else labels
     expected = -F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none").view_as(target)
     torch.testing.assert_close(stats.log_probs, expected, rtol=1e-4, atol=1e-4)

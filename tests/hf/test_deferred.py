@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from crossent_triton import hf
 
@@ -222,3 +223,71 @@ def test_options_apply_to_edited_logits_or_raise():
     model = hf.patch(custom(lambda model, z, labels: -z.log_softmax(-1)[..., 0].mean()), z_loss=0.1)
     with pytest.raises(hf.UnsupportedModelError, match="z_loss and return_stats cannot apply"):
         model(**inputs)
+
+
+def with_loss(loss):
+    """A model whose loss is `loss(model, hidden, labels)`, and a term that needs no head."""
+
+    def forward(self, input_ids, labels=None, **inputs):
+        hidden = self.model(input_ids, **inputs).last_hidden_state
+        own = hidden.square().mean() + loss(self, hidden, labels)
+        return transformers.modeling_outputs.CausalLMOutput(loss=own)
+
+    model = tiny_model("llama")
+    model.__class__ = type("WithLoss", (type(model),), {"forward": forward})
+    return model
+
+
+def plain_loss(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def check_right_and_warns(model, reason):
+    inputs = batch()
+    expected = step(model, inputs)
+    with pytest.warns(hf.NotFusedWarning, match=reason):
+        assert_same_step(step(hf.patch(model), inputs), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("part", ["head", "cross_entropy", "loss_function"])
+def test_a_head_inside_a_checkpoint(part, reentrant):
+    def loss(model, hidden, labels):
+        def to_loss(hidden):
+            logits = model.lm_head(hidden)
+            if part == "cross_entropy":
+                return plain_loss(logits, labels)
+            return model.loss_function(logits, labels, logits.shape[-1])
+
+        if part == "head":
+            return plain_loss(checkpoint(model.lm_head, hidden, use_reentrant=reentrant), labels)
+        return checkpoint(to_loss, hidden, use_reentrant=reentrant)
+
+    check_right_and_warns(with_loss(loss), "inside a checkpoint")
+    with pytest.raises(hf.UnsupportedModelError, match="outside a checkpoint"):
+        hf.patch(with_loss(loss), z_loss=0.1)(**batch())
+
+
+def test_a_checkpoint_around_the_whole_model(heads):
+    model, inputs = tiny_model("gemma2"), batch()
+    expected = step(model, inputs)
+    hf.patch(model)
+    assert_same_step(step(model, inputs, lambda **given: checkpoint(model, use_reentrant=False, **given)), expected)
+
+
+def changes_hidden(model, hidden, labels):
+    hidden = hidden.clone()
+    logits = model.lm_head.requires_grad_(False)(hidden)
+    hidden *= 2
+    return plain_loss(logits, labels)
+
+
+def test_the_input_of_the_head_is_changed_before_the_loss():
+    check_right_and_warns(with_loss(changes_hidden), "changed in place")
+
+
+def test_a_call_with_a_cache_is_not_run_twice():
+    model, cache, inputs = hf.patch(with_loss(changes_hidden)), transformers.DynamicCache(), batch()
+    with pytest.raises(hf.UnsupportedModelError, match="cache"):
+        model(**inputs, past_key_values=cache, use_cache=True)
+    assert cache.get_seq_length() == inputs["labels"].shape[1]

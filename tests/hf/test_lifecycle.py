@@ -181,3 +181,22 @@ def test_device_map(place, patch_first, tmp_path, heads):
     assert model.lm_head.weight.is_meta == (place == "disk")
     accelerate.hooks.remove_hook_from_module(model)
     assert model(**inputs).logits is None and hf.unpatch(model)(**inputs).logits is not None
+
+
+@pytest.mark.parametrize("scores", [False, True])
+def test_copied_in_the_middle_of_a_call(scores, case, heads):
+    model, inputs, expected = case
+    copies, saved = [], io.BytesIO()
+
+    def meanwhile(module, args):
+        handle.remove()
+        copies.append(copy.deepcopy(model))
+        torch.save(model, saved)
+
+    handle = patch(model).model.norm.register_forward_pre_hook(meanwhile)
+    hf.token_stats(model, **inputs) if scores else model(**inputs)
+    copies.append(torch.load(io.BytesIO(saved.getvalue()), weights_only=False))
+    model.lm_head.weight.data.zero_()
+    for each in copies:
+        assert_fused_step(each, inputs, expected)
+        assert_same_step(step(hf.unpatch(each), inputs), expected)

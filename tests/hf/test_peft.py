@@ -103,3 +103,19 @@ def test_prompt_tuning(heads):
 def test_dora_on_the_head_is_right_and_warns():
     model = adapted(tiny_model("granite"), target_modules=["lm_head"], use_dora=True)
     check_warns_once(hf.patch(model), "a variant of LoRA")
+
+
+def test_a_trainable_token_that_is_named_twice(heads):
+    model, inputs = adapted(tiny_model("granite"), trainable_token_indices={"lm_head": [11, 11, 50]}), batch()
+    expected = step(model, inputs)
+    assert_same_step(step(hf.patch(model), inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["LoRA on the head", "modules_to_save"])
+def test_adapters_for_each_sample_leave_later_calls_fused(name, heads):
+    model = hf.patch(adapted(tiny_model("granite"), **SET_UPS[name]).eval(), loss_only_eval=True)
+    inputs, names = batch(), ["default", "__base__"]
+    with pytest.warns(hf.NotFusedWarning, match="adapter_names"):
+        actual = step(model, inputs, adapter_names=names)
+    assert step(model, inputs)[0].logits is None
+    assert_same_step(actual, step(hf.unpatch(model), inputs, adapter_names=names))

@@ -163,3 +163,30 @@ def test_divergence_where_one_side_cannot_be_fused(side):
     with_hook(models[side])
     with pytest.warns(hf.NotFusedWarning):
         check_divergence(*models, batch(), 0.5, 0.5)
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_virtual_tokens_need_no_labels(kind, heads):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, teacher, inputs = peft.get_peft_model(tiny_model("granite"), config), tiny_model("gemma2"), batch()
+    target = target_of(inputs["labels"])
+    own, other = (each(**inputs).logits[:, -target.shape[1] :].double().log_softmax(-1) for each in (model, teacher))
+    log_probs = -F.nll_loss(own.transpose(1, 2), target, reduction="none")
+    divergence = (other.exp() * (other - own)).sum(-1)[target != -100].mean()
+    torch.testing.assert_close(hf.token_stats(model, **inputs).log_probs, log_probs.float())
+    torch.testing.assert_close(hf.divergence(model, teacher, **inputs), divergence.float())
+
+
+def test_xlnet_scores_the_tokens_that_it_is_asked_for(heads):
+    model = tiny_model("xlnet").eval()
+    inputs = inputs_for(model)
+    log_probs = hf.token_stats(model, **inputs).log_probs
+    torch.testing.assert_close(-log_probs[inputs["labels"] != -100].mean(), model(**inputs).loss)
+
+
+def test_divergence_takes_a_count_with_one_dimension_as_the_patch_does(heads):
+    student, teacher, inputs = tiny_model("granite"), tiny_model("gemma2"), batch()
+    count = torch.tensor([7], device=inputs["labels"].device)
+    losses = [hf.divergence(student, teacher, **inputs, num_items_in_batch=each) for each in (count, 7)]
+    torch.testing.assert_close(*losses)

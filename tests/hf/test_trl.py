@@ -138,6 +138,21 @@ def test_a_patched_model_alone_warns(tmp_path):
         sft(tmp_path, hf.patch(model()), max_steps=1).train()
 
 
+def test_patched_after_the_trainer_was_made(tmp_path, heads):
+    expected = trained(sft(tmp_path))
+    hf.patch_trl()
+    trainer = sft(tmp_path)
+    hf.patch(trainer.model, return_stats=True)
+    assert_same_run(trained(trainer), expected)
+
+
+@pytest.mark.parametrize("option", ["z_loss", "label_smoothing"])
+def test_options_that_the_trainer_would_drop_are_refused(option, tmp_path):
+    hf.patch_trl()
+    with pytest.raises(hf.UnsupportedModelError, match=f"SFTTrainer computes a loss of its own.*{option}"):
+        sft(tmp_path, hf.patch(model(), **{option: 0.1})).train()
+
+
 def test_unpatch_restores():
     def seam():
         distillation = trl.trainer.distillation_trainer
