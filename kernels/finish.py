@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .maths.numerics import INF, as_mask
 from .maths.objective import results_of
-from .maths.statistics import merged, overlaid, with_label
+from .maths.statistics import merged, overlaid, replaced, with_label
 from .records import load_record, load_words, record_at, store_record, unpacked
 from .row.blocks import load_label, locate_row, with_exact_argmax
 from .speculation import DENOMINATOR, FINISHED, PARTIAL_SUMS, divisor_of
@@ -13,8 +13,19 @@ from .tokens import load_token, store_results
 
 
 @triton.jit
+def sum_in_pairs(values):
+    """Along each row. The order of `tl.sum` follows the layout, which changes with what else a record holds."""
+    if values.shape[1] == 1:
+        total = values
+    else:
+        total = sum_in_pairs(tl.sum(tl.reshape(values, [values.shape[0], values.shape[1] // 2, 2]), 2))
+    return total
+
+
+@triton.jit
 def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, known, records, results, layout, tokens,
-                inner_tokens, classes, F: tl.constexpr, SHAPE: tl.constexpr):  # fmt: skip
+                inner_tokens, classes, F: tl.constexpr, SHAPE: tl.constexpr,
+                ONE_PEAK: tl.constexpr = False):  # fmt: skip
     """Merge each token's records. With `batch.logits` they are only as gathered from those, and are completed here.
 
     Returns the tokens, their statistics and their losses.
@@ -26,8 +37,10 @@ def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, 
     at = index.to(tl.int64) * token_stride + part.to(tl.int64) * part_stride
     exists = token.counted & (part < part_count)
     record = record_at(parts, at, F.recorded_pairs if batch.logits is None else F.gathered_pairs)
-    s = unpacked(load_words(record, exists, STORED, MERGED, False), exists, MERGED)
-    s = merged(s, token.gain, objective, 1, MERGED, F)
+    each = unpacked(load_words(record, exists, STORED, MERGED, False), exists, MERGED)
+    s = merged(each, token.gain, objective, 1, MERGED, F)
+    if ONE_PEAK:  # which all of a token's parts share
+        s = replaced(s, "sumexp", sum_in_pairs(each.sumexp))
     if F.mixing:
         s = overlaid(load_record(known, token, F), s, MERGED)
     elif batch.logits is not None:

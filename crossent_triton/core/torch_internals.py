@@ -97,6 +97,10 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 
 
+def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..core.torch_internals import children_of, constant_when_compiling, forward_hooks
+from ..core.torch_internals import children_of, constant_when_compiling, forward_hooks, forward_pre_hooks
 from ..linear.functional import Head
 from ..parallel.dtensor import is_dtensor
 from ..parallel.head_call import Result, inside_call, origin, why_not_plain_linear, why_output_is_needed
@@ -96,7 +96,7 @@ def why_not_a_head(layer: Any) -> str | None:
     kind = peft_kind(layer)
     if kind is None:
         return why_not_plain_linear(layer)
-    if any(origin(hook).startswith("peft.") for hook in layer._forward_pre_hooks.values()):
+    if any(origin(hook).startswith("peft.") for hook in forward_pre_hooks(layer)):
         return "has adapters that are chosen for each sample or token, as by `adapter_names`"
     if kind != "wrapper" and layer.disable_adapters and layer.merged:
         return "has adapters that are both merged and disabled"

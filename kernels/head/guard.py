@@ -22,22 +22,9 @@ def finish_kernel(again, flags, parts, batch, objective, records, results, layou
     """Merge the tiles' statistics. `flags` is one for the whole launch, which starts as zero, then one for each row."""
     if as_mask(again == 0) | as_mask(tl.load(flags, again != 0, 0) != 0):
         token, s, _ = finish_rows(
-            parts,
-            SHAPE.part_count,
-            SHAPE.part_count,
-            1,
-            batch,
-            objective,
-            None,
-            records,
-            results,
-            layout,
-            tokens,
-            None,
-            classes,
-            F,
-            SHAPE,
-        )
+            parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, records, results, layout, tokens,
+            None, classes, F, SHAPE, ONE_PEAK=True,
+        )  # fmt: skip
         overflows = (token.counted & ~(s.sumexp <= LARGEST_SUMEXP)).to(tl.int32)  # NaN too
         tl.store(flags + 1 + token.index, overflows, token.present)
         tl.store(flags, 1, tl.max(overflows) != 0)

@@ -58,8 +58,9 @@ def test_every_option_with_heads_of_other_widths_and_padding(strategy, beta, red
     assert max(errors(student, teacher, V, beta=beta, reduction=reduction, **options)) < 1e-5
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_reverse_kl_in_fp16_neither_underflows_nor_overflows(strategy, reduction):
+@pytest.mark.parametrize(("kind", "reduction"), [("ahead", "mean"), ("recompute", "mean"), ("recompute", "none")])
+def test_reverse_kl_in_fp16_neither_underflows_nor_overflows(kind, reduction, monkeypatch):
+    force(monkeypatch, kind, columns=16384)
     hidden, head, bias, _ = operands(tokens=(2,), classes=32000, hidden=8, dtype=torch.float16)
     options = {"beta": 1.0, "reduction": reduction}
     near = randn(32000, scale=0.003, dtype=torch.float16)

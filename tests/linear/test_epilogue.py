@@ -106,6 +106,7 @@ def test_a_confident_token(strategy):
     assert relative_error(ours[1][5], exact[1][5]) < 0.01
 
 
+@pytest.mark.headline
 def test_log_probs_have_the_same_bits_in_any_batch(backend, monkeypatch):
     if backend == "plain":
         pytest.skip("the library picks its kernels by shape")
@@ -180,7 +181,7 @@ def test_a_confident_token_with_a_list_of_targets(strategy, softcap):
 
 
 def test_a_single_token_with_any_row_stride():
-    hidden, head, bias, target = bf16(tokens=(1,))
+    hidden, head, _, target = bf16(tokens=(1,))
     column = hidden.t().clone(memory_format=torch.contiguous_format)
     for strided, shape in ((column.t(), (1,)), (F.pad(hidden, (0, 3))[:, :-3], (1,)), (column[None].mT, (1, 1))):
         found = linear_cross_entropy(strided, head, target.view(shape).clamp(min=0))
