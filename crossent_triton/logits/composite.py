@@ -77,7 +77,8 @@ def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
     return losses.sum() / (counted if weight is None else weight[targets.labels.long() * counted] * counted).sum()
 
 
-def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -> Scores:
+def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -> Any:
+    """`finite` is a hope that spares the guards. Where it proves false, the result is None."""
     targets, request, shape = call.targets, call.request, (*z.shape[:-1], 1)
     log_p = z.log_softmax(-1)
 
@@ -89,13 +90,18 @@ def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -
     else:
         labels = (targets.labels if counted is None else targets.labels * counted).long().view(shape)
         log_probs = log_p.gather(-1, labels)
+    if finite and not surely_finite(log_probs):
+        return None
     # Any class's logit less its log-probability is the log-sum-exp, for no further pass, if both are moderate.
     near = finite and targets.labels is not None and log_probs.numel() > 0 and float(log_probs.detach().min()) > -30
     lse = z.gather(-1, labels) - log_probs if near else z.logsumexp(-1)
     scores = Scores(None, kept(log_probs), kept(lse))
     if request.entropy:
         floored = log_p if finite else log_p.clamp(min=-1e4)  # where its exponential is zero anyway
-        scores = scores._replace(entropy=kept(-(log_p.exp() * floored).sum(-1)))
+        entropy = -(log_p.exp() * floored).sum(-1)
+        if finite and not surely_finite(entropy):
+            return None
+        scores = scores._replace(entropy=kept(entropy))
     if request.argmax:
         scores = scores._replace(argmax=kept(call.student.rows.argmax(-1), -1))
     if targets.picks is not None:
@@ -118,11 +124,11 @@ def score(call: Call) -> Scores:
         check_values(targets, rows.shape[-1], call.objective.ignore_index)
     if targets.labels is not None and not (readable and call.objective.ignore_index not in targets.labels.numpy()):
         counted = targets.labels.long() != call.objective.ignore_index
-    finite = (counted is not None or request.stats) and surely_finite(rows)
-    z = scaled_logits(call, counted, finite)
     if request.reduction is None:
-        return statistics_of(z, counted, finite, call)
-    stats: Any = statistics_of(z.detach(), counted, finite, call) if request.stats else Scores()
+        hoped = statistics_of(scaled_logits(call, counted, True), counted, True, call) if readable else None
+        return hoped or statistics_of(scaled_logits(call, counted, False), counted, False, call)
+    z = scaled_logits(call, counted, counted is not None and surely_finite(rows))
+    stats = statistics_of(z.detach(), counted, False, call) if request.stats else Scores()
     return stats._replace(loss=loss_of(z, counted, call))
 
 

@@ -1,4 +1,4 @@
-"""`kernels/maths/divergence.py` in PyTorch, whose `expm1` and `log1p` take the place of its series."""
+"""`kernels/maths/divergence.py` in PyTorch, whose `tanh` and `log1p` take the place of its series."""
 
 import math
 from typing import Any
@@ -12,8 +12,18 @@ from ...kernels.features import Features
 IMPOSSIBLE = -1e30
 
 
+def expm1_(x: Tensor) -> Tensor:
+    """For x up to 1. PyTorch's own takes ten times as long on a CPU."""
+    half = x.mul_(0.5).tanh_()
+    return half.div_(half.mul(-0.5).add_(0.5))
+
+
 def kl_term(p: Tensor, q: Tensor, r: Tensor) -> Tensor:
-    return torch.where(r.abs() < 1, r.expm1().sub_(r).mul_(p), (p * r).masked_fill_(p == 0, 0).neg_().add_(q).sub_(p))
+    """`q - p - p r`, where `r` is `log(q / p)`. It blends its two forms, since `where` is slow on a CPU."""
+    near = r.nan_to_num(1).clamp_(-1, 1)
+    is_far = near.abs().floor_()
+    far = (q - p).sub_((p * r).nan_to_num_(0, math.inf, -math.inf)).mul_(is_far)
+    return far.addcmul_(expm1_(near.clone()).sub_(near).mul_(p), is_far.neg_().add_(1))
 
 
 def sides(student: Tensor, teacher: Tensor, features: Features) -> tuple[Tensor, Tensor]:
@@ -43,7 +53,7 @@ def log_probabilities(student: Tensor, teacher: Tensor, s: Statistics, objective
 def to_mixture(log_student: Tensor, log_teacher: Tensor, beta: Any) -> tuple[Tensor, Tensor]:
     r = log_teacher.clamp(min=IMPOSSIBLE) - log_student.clamp(min=IMPOSSIBLE)
     share = r.new_zeros(()) + beta
-    to_larger = r.abs().neg_().expm1_().mul_(torch.where(r > 0, 1 - share, share)).log1p_()
+    to_larger = expm1_(r.abs().neg_()).mul_(torch.where(r > 0, 1 - share, share)).log1p_()
     return to_larger + r.clamp(min=0), to_larger.sub_(r.clamp_(max=0))
 
 
