@@ -86,7 +86,7 @@ def main() -> None:
     if arguments.steps:
         bf16, fp8 = fine_tune(arguments.steps), fine_tune(arguments.steps, **FP8)
         gap = max(abs(a - b) for a, b in zip(bf16, fp8, strict=True))
-        print(f"{FINE_TUNED}: loss from {bf16[0]:.2f} to {bf16[-1]:.2f}; with fp8 it differs by at most {gap:.1e}")
+        print(f"{FINE_TUNED}: over losses of {min(bf16):.1f} to {max(bf16):.1f}, fp8 differs by at most {gap:.1e}")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,8 @@ def symbolic_numbers(objective: Objective, like: Tensor) -> list[Tensor | None]:
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
     one = torch.ones((), dtype=accumulator_dtype(like), device=like.device)
-    return [None if value is None or has_static_value(value) else one * value for value in objective]
+    is_open = (isinstance(each, Tensor) or not (each is None or has_static_value(each)) for each in objective)
+    return [(one * value).to(one.dtype) if open else None for value, open in zip(objective, is_open, strict=True)]
 
 
 class Operator:

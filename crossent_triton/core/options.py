@@ -116,7 +116,7 @@ not_negative = number(0, LARGEST, "zero or a positive number, and finite")
 fraction = number(0, 1, "a number between 0 and 1")
 CHECKS: dict[str, Check] = {
     "reduction": one_of("none", "mean", "sum"),
-    "ignore_index": integer(-math.inf, "an integer"),
+    "ignore_index": integer(-(2**63), "an integer of 64 bits"),
     "label_smoothing": fraction,
     "logit_scale": positive,
     "softcap": optional(positive),
@@ -138,12 +138,21 @@ CHECKS: dict[str, Check] = {
 }
 
 
+def ratio(above: float, below: float, side: str) -> Any:
+    if not SMALLEST <= (value := above / below) <= LARGEST:
+        raise ValueError(f"the ratios of {side}logit_scale, {side}softcap and temperature must be from 1e-30 to 1e30")
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+        # torch 2.11 compiles anew for each value of a number that meets a tensor only within an expression.
+        if not has_static_value(value):
+            return torch.ones((), dtype=torch.float64, device="cpu") * above / below
+    return value
+
+
 def transform(scale: float, cap: float | None, temperature: float, side: str = "") -> tuple[float, float | None]:
     """The gain and the squash of an `Objective`."""
-    gain, squash = (scale if cap is None else cap) / temperature, None if cap is None else scale / cap
-    if not (SMALLEST <= gain <= LARGEST and (squash is None or SMALLEST <= squash <= LARGEST)):
-        raise ValueError(f"the ratios of {side}logit_scale, {side}softcap and temperature must be from 1e-30 to 1e30")
-    return gain, squash
+    return ratio(scale if cap is None else cap, temperature, side), None if cap is None else ratio(scale, cap, side)
 
 
 def objective_of(options: dict[str, Any]) -> Objective:

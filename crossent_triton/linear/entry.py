@@ -49,6 +49,8 @@ def check_head(head: Head, names: Head, device: torch.device | None) -> None:
 def check_teacher(teacher: Head, head: Head, request: Request) -> None:
     check_head(teacher, TEACHER, head.hidden.device)
     tokens, classes = head.hidden.shape[:-1], head.weight.shape[0]
+    if teacher.hidden.shape[-1] == 0:
+        raise ValueError("teacher_input must have at least one feature")
     checks.check_shape(TEACHER.hidden, teacher.hidden, (*tokens, teacher.hidden.shape[-1]), "with the tokens of input")
     if request.vocab_size is None or request.process_group is not None:
         if teacher.weight.shape[0] != classes:

@@ -57,7 +57,7 @@ class Problem(NamedTuple):
     whole_rows: bool = False  # whether statistics need all of a row's logits at once
     copied: int = 0  # bytes that gathering and casting take for each element of the hidden states
     cast: int = 0  # columns of the heads that are stored in another dtype
-    rescales: bool = False  # the gradient of the logits is scaled to fit fp16
+    stages: bool = False  # no matmul can write the weights' gradient: it is rescaled for fp16, or of a third dtype
     fp8: bool = False
     record_words: int = 8
     picks: int = 0
@@ -94,7 +94,7 @@ def matmuls(p: Problem, strategy: str) -> int:
 
 def stages_weight_gradient(p: Problem, tile: Tile) -> bool:
     """Whether backward sums a tile's weight gradient in fp32, instead of writing it where it belongs."""
-    return p.trained > 0 and (p.rescales or tile.rows < p.tokens)
+    return p.trained > 0 and (p.stages or tile.rows < p.tokens)
 
 
 def word(p: Problem) -> int:

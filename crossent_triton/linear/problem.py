@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..core.backend import uses_kernels
-from ..core.call import Call, Head
+from ..core.call import Call, Head, accumulator_dtype
 from ..core.layout import token_count
 from ..core.operators import Needed
 from ..core.torch_internals import constant_when_compiling
@@ -62,7 +62,7 @@ def problem_of(call: Call, needed: Needed) -> Problem:
         w for _, w in teacher if w.dtype != request.teacher_dtype
     ]
     trained = zip(terms(head), (needs.weight, needs.adapter_weight), strict=False)
-    tokens = token_count(head.hidden)
+    tokens, summed = token_count(head.hidden), accumulator_dtype(head.hidden)
     return Problem(
         tokens=tokens,
         all_tokens=tokens,
@@ -79,7 +79,7 @@ def problem_of(call: Call, needed: Needed) -> Problem:
         whole_rows=request.divergence == "mixture",
         copied=dtype.itemsize + head.hidden.dtype.itemsize * (head.hidden.dtype != dtype),
         cast=sum(weight.shape[1] for weight in cast),
-        rescales=dtype == torch.float16,
+        stages=dtype == torch.float16 or any(weight.dtype not in (dtype, summed) for _, weight in terms(head)),
         fp8=request.backward_dtype is not None,
         record_words=8
         + 2 * sum((request.entropy, request.argmax, request.log_sum_sq_probs))

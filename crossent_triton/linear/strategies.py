@@ -139,7 +139,7 @@ def backward_from_tiles(
                 factors[rows] = gradient.factor
             if values is not None:
                 if gradient.factor is not None:
-                    values = torch.where(values == 0, 0, values / gradient.factor[:, None])
+                    values = torch.where(gradient.factor[:, None] == 0, 0, values / gradient.factor[:, None])
                 picks.overwrite(
                     gradient.matrix,
                     picks.Entries(entries.classes[rows], values),

@@ -13,6 +13,8 @@ from .guard import as_operand
 # A row's factor is at least this share of its largest single entry, so that the entry over the factor fits bf16.
 # The guard bounds the row's exponentials by 2**56, so what this adds to the rest of the row is 1e-6 of it at most.
 SMALLEST_FACTOR = tl.constexpr(2.0**-76)
+# Nor is it below this, so that a hidden state times it does not underflow.
+FACTOR_FLOOR = tl.constexpr(2.0**-110)
 
 
 @triton.jit(do_not_specialize=["total", "count", "classes"])
@@ -54,7 +56,8 @@ def factor_kernel(rows, tile, tile_stride, largest, records, upstream, batch, ob
     if tile is None:
         tl.store(rows.at_label + index, at_label, token.present)
     else:
-        least = tl.maximum(tl.abs(at_label), load_or(largest, index, token.counted, 0.0)) * SMALLEST_FACTOR
+        size = tl.maximum(tl.abs(at_label), load_or(largest, index, token.counted, 0.0))
+        least = tl.where(size > 0.0, tl.maximum(size * SMALLEST_FACTOR, FACTOR_FLOOR), 0.0)
         factor = tl.where(tl.abs(factor) < least, least, factor)
         column = token.label - offset
         entry = rounded(tl.where(factor == 0.0, 0.0, tl.div_rn(at_label, factor)), tl.bfloat16)

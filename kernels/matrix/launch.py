@@ -101,7 +101,7 @@ def cast(
 
 
 def correct(out: Tensor, product: Tensor, c: Corrections, adds: bool) -> None:
-    starts = torch.searchsorted(c.rows, torch.arange(len(out) + 1, device=out.device))
+    starts = torch.searchsorted(c.rows.contiguous(), torch.arange(len(out) + 1, device=out.device))
     count, *block = blocks_of(*out.shape)
     launch(
         correct_kernel,

@@ -157,6 +157,7 @@ def test_exported_without_gradients_and_then_trained(ours, exact):
         (lambda x, **option: ct.token_stats(x, TARGET, **option).log_probs.sum(), "temperature"),
         (lambda x, **option: ct.linear_token_stats(x, HEAD, TARGET, **option).log_probs.sum(), "temperature"),
         (lambda x, **option: ct.divergence(x, TEACHER, **option), "beta"),
+        (lambda x, **option: ct.divergence(x, TEACHER, **option), "temperature"),
         *[
             (lambda x, **option: ct.cross_entropy(x, TARGET, **option), name)
             for name in ("label_smoothing", "normalizer")

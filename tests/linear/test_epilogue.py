@@ -180,6 +180,20 @@ def test_a_confident_token_with_a_list_of_targets(strategy, softcap):
     assert all(relative_error(a, b) < ROUNDING for a, b in pairs)
 
 
+@pytest.mark.parametrize("lead", [50, 60, 70])
+def test_a_target_far_ahead_of_its_support(strategy, lead):
+    hidden, head, bias, _ = bf16()
+    bias[3] += lead
+    target = torch.full((N,), 3, device=DEVICE)
+    support = torch.stack([target, target + 1], 1)
+    ours, exact = (leaf(hidden), leaf(head)), (oracle.double(hidden), oracle.double(head))
+    found = linear_token_stats(*ours, target, linear_bias=bias, support=support).log_probs
+    expected = oracle.picked_log_probs(F.linear(*exact, bias.double()), target[:, None], support)
+    (dhidden, dhead), wanted = torch.autograd.grad(found.mean(), ours), torch.autograd.grad(expected.mean(), exact)
+    assert dhidden.isfinite().all() and dhead.isfinite().all()
+    assert relative_error(dhead[4], wanted[1][4]) < ROUNDING
+
+
 def test_a_single_token_with_any_row_stride():
     hidden, head, _, target = bf16(tokens=(1,))
     column = hidden.t().clone(memory_format=torch.contiguous_format)

@@ -20,6 +20,18 @@ def flags():
     return [getattr(torch.backends.cuda.matmul, name) for name in precision.LOOSENING_FLAGS]
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_matmul_is_asked_for_a_third_dtype(reduction, monkeypatch):
+    """cuBLAS writes the operands' dtype or fp32."""
+    seen, matmul = set(), precision.matmul
+    monkeypatch.setattr(precision, "matmul", lambda out, *rest: seen.add(out.dtype) or matmul(out, *rest))
+    hidden, head, _, target = operands(dtype=torch.float16)
+    with torch.autocast(oracle.DEVICE, torch.bfloat16):
+        loss = linear_cross_entropy(leaf(hidden), leaf(head), target, reduction=reduction)
+    loss.sum().backward()
+    assert seen and torch.float16 not in seen
+
+
 def test_no_matmul_runs_with_a_flag_that_sums_in_half_precision(monkeypatch, request):
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
