@@ -4,7 +4,6 @@ Numbers go to the kernels in an `Objective`, and the rest to the routes in a `Re
 """
 
 import functools
-import math
 import numbers
 import operator
 from collections.abc import Callable

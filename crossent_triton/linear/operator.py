@@ -23,7 +23,7 @@ from ..core.operators import Definition, Flat, Needed, Operator
 from ..core.torch_internals import are_plain
 from ..kernels.arguments import PerToken, Upstream
 from . import planner, strategies
-from .planner import STRATEGIES, Plan
+from .plans import STRATEGIES, Plan, padded, stages_weight_gradient
 from .precision import headroom, strict_sums
 from .problem import place_of, plan_of, problem_of
 from .routes import Epilogue, Library, Rows, suits_epilogue
@@ -80,7 +80,7 @@ def new_state(call: Call, needed: Needed, strategy: str | None, tokens: int, kep
         None, None, hidden.new_zeros(every, dtype=torch.int64), new_records(hidden, call.features, every).zero_(),
         hidden.new_zeros(every, dtype=dtype) if suits_epilogue(call) else None,
         None if picked is None else torch.zeros_like(picked, dtype=dtype),
-        hidden.new_empty((tokens, planner.padded(classes)), dtype=kept) if strategy == "keep" else None,
+        hidden.new_empty((tokens, padded(classes)), dtype=kept) if strategy == "keep" else None,
         hidden.new_empty((), dtype=dtype) if ahead else None,
         *(new_sums(call.student, tokens, classes, Head(*needed[:-1])) if ahead else Head()),
     )  # fmt: skip
@@ -190,7 +190,7 @@ def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: b
     route = (Epilogue if place.epilogue and dscores.entropy is None else Library)(tiles)
     # `.data`, so that autograd does not take the writing of a label's entry, the same each time, for an error.
     kept = state.kept.data[: tokens.count, : place.classes] if strategy == "keep" else None
-    staged = planner.stages_weight_gradient(problem_of(call, needed)._replace(tokens=tokens.count), plan.backward)
+    staged = stages_weight_gradient(problem_of(call, needed)._replace(tokens=tokens.count), plan.backward)
     strategies.backward_from_tiles(
         route, state.rows(tokens.count), upstream, tokens.taken(dscores.picked), kept, staged, out, gradients[-1]
     )

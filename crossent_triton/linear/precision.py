@@ -17,7 +17,7 @@ from ..core.torch_internals import constant_when_compiling, scaled_matmul
 from ..kernels.arguments import Upstream
 from ..kernels.features import Features
 from ..parallel import shards
-from .planner import WIDENING_BLOCK
+from .plans import WIDENING_BLOCK
 
 FP16_ROOM = 2.0**14
 MODEST_KL = 8

@@ -12,7 +12,7 @@ from ..core.operators import Needed
 from ..core.torch_internals import constant_when_compiling
 from ..parallel import shards
 from . import planner
-from .planner import Plan, Problem
+from .plans import WIDENING_BLOCK, Plan, Problem
 from .precision import library_widens
 from .routes import is_addressable, suits_epilogue
 from .tiles import Place, terms
@@ -99,7 +99,7 @@ def plan_of(call: Call, needed: Needed, tokens: Tokens, place: Place, strategy: 
     widens = any(dtype.itemsize < 4 and not library_widens(hidden.device, dtype) for _, dtype in sides)  # type: ignore[union-attr]
     problem = problem._replace(
         tokens=planner.rounded_up(tokens.count), classes=place.widest, epilogue=bool(place.epilogue), copied=copied,
-        widening=planner.WIDENING_BLOCK[hidden.is_cpu] if widens or (problem.fp8 and hidden.is_cpu) else 0,
+        widening=WIDENING_BLOCK[hidden.is_cpu] if widens or (problem.fp8 and hidden.is_cpu) else 0,
         ranks=shards.ranks_in(request.process_group),
     )  # fmt: skip
     if strategy == "keep" and request.strategy is not None and not place.epilogue:  # it was traced for the epilogue
@@ -114,7 +114,7 @@ def constant_strategy(budget: int | None, group: str | None, on_cpu: bool, *fiel
     if budget is None:
         return planner.choose_plan(problem._replace(classes=NOMINAL_SHARD) if group else problem, None).strategy
     # It has to fit on whichever route is taken, however the operands lie.
-    worst = problem._replace(epilogue=False, copied=8, widening=planner.WIDENING_BLOCK[on_cpu])
+    worst = problem._replace(epilogue=False, copied=8, widening=WIDENING_BLOCK[on_cpu])
     if group is not None or budget < planner.least_workspace(worst):
         return "recompute"
     return planner.choose_plan(worst, budget).strategy

@@ -1,4 +1,4 @@
-"""The loops over tiles, forward and backward, of the three strategies in `planner.py`."""
+"""The loops over tiles, forward and backward, of the three strategies in `plans.py`."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from ..core.backend import backend_for
 from ..core.call import Call, Head, batch_of
 from ..kernels.arguments import Batch, PerToken, Upstream
 from . import fp8, precision
-from .planner import SLICE_CLASSES, SMALLEST_CHUNK, Plan, Tile, padded
+from .plans import SLICE_CLASSES, SMALLEST_CHUNK, Plan, Tile, padded
 from .precision import spans
 from .tokens import Tokens
 

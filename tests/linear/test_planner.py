@@ -6,7 +6,10 @@ import pytest
 
 from crossent_triton.kernels.tiling import ceil_div
 from crossent_triton.linear import planner
-from crossent_triton.linear.planner import Problem, choose_plan, estimated_seconds, workspace_bytes
+from crossent_triton.linear.planner import choose_plan
+from crossent_triton.linear.plans import STRATEGIES, Problem, matmuls
+from crossent_triton.linear.roofline import estimated_seconds
+from crossent_triton.linear.workspace import workspace_bytes
 
 pytestmark = pytest.mark.host
 HEADS = [(4096, 128256), (2304, 256000), (2048, 128256), (896, 151936), (768, 50257), (640, 262144)]
@@ -19,7 +22,7 @@ def problem(tokens, head, trainable=True, **rest):
 
 
 def flops_over_nhv(problem, budget=None):
-    return 2 * planner.matmuls(problem, choose_plan(problem, budget).strategy)
+    return 2 * matmuls(problem, choose_plan(problem, budget).strategy)
 
 
 @each_head
@@ -83,7 +86,7 @@ def test_every_strategy_wins_somewhere_and_so_does_casting_once():
         for tokens in (8192, 32768)
         for budget in (None, 2**27)
     ]
-    assert {plan.strategy for plan in plans} == set(planner.STRATEGIES) and plans[2].casts_once
+    assert {plan.strategy for plan in plans} == set(STRATEGIES) and plans[2].casts_once
 
 
 def test_a_frozen_head_is_never_cast_whole():
