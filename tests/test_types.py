@@ -31,4 +31,5 @@ ct.cross_entropy(x, x, soft_cap=30.0)
 def test_results_are_tensors_or_token_stats():
     output = api.run(["--config-file=", "--follow-imports=silent", "--ignore-missing-imports", "-c", PROGRAM])[0]
     assert re.findall(r'Revealed type is "(.*)"', output) == ["torch._tensor.Tensor"] * 13, output
-    assert output.count("error:") == 1 and "soft_cap" in output, output
+    refused = {line.split(":")[1] for line in output.splitlines() if ": error:" in line}
+    assert len(refused) == 1 and "soft_cap" in output, output

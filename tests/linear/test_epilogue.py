@@ -86,6 +86,11 @@ def test_a_label_far_behind_among_ordinary_ones(strategy, behind):
     check(hidden, head, bias, target)
 
 
+def test_ties_go_to_the_first_class():
+    hidden, head, _, target = bf16(classes=700, ignored=0)
+    assert (linear_token_stats(hidden, head[:1].repeat(700, 1), target, argmax=True).argmax == 0).all()
+
+
 def test_a_banned_label_and_nan_stay_in_their_rows():
     hidden, head, bias, _ = bf16(tokens=(4,))
     hidden[1, 2], bias[9] = math.nan, -math.inf

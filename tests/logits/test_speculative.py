@@ -45,6 +45,10 @@ def test_same_bits_after_a_hit_a_miss_and_a_skip(classes):
         assert torch.equal(loss, other_loss) and torch.equal(gradient, other_gradient)
 
 
+def test_the_denominator_leaves_out_an_ignored_class():
+    check_cross_entropy(randn(4, V), oracle.tensor([7, 3, 7, 5]), ignore_index=7)
+
+
 def test_two_losses_in_one_graph_after_another_upstream():
     a, b, target = leaf(randn(3, V)), leaf(randn(3, V)), labels(3, V)
     exact_a, exact_b = oracle.double(a), oracle.double(b)
