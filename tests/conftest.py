@@ -3,6 +3,7 @@
 With CROSSENT_BACKEND=triton and no GPU, some other driver is expected to run the compiled kernels on CPU tensors.
 """
 
+import dataclasses
 import os
 import sys
 
@@ -20,7 +21,9 @@ def pytest_configure():
     if INTERPRETED:
         from triton.runtime import interpreter
 
-        patched = set()
+        # It also works out whether each integer sum overflows, and then drops the answer.
+        builder, patched = interpreter.interpreter_builder, set()
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
         def call(self, *arguments, **options):
             if self.fn.__module__.startswith("triton") and self.fn.__module__ not in patched:

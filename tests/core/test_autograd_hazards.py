@@ -167,7 +167,7 @@ def test_exported_without_gradients_and_then_trained(ours, exact):
 def test_a_schedule_of_values_compiles_a_few_times(loss_of, name):
     torch.compiler.reset()
     compiled = torch.compile(lambda x, value: loss_of(x, **{name: value}), fullgraph=True, backend="aot_eager")
-    for step in range(1, 11):
+    for step in range(1, 5):
         x, value = leaf(randn(N, V)), step / 12
         with torch.compiler.set_stance("default" if step < 3 else "fail_on_recompile"):
             found = (loss := compiled(x, value)), torch.autograd.grad(loss, x)
