@@ -141,7 +141,7 @@ def test_ignored_rows_are_never_read(classes, reduction):
 def test_binary():
     logits = inputs(50257, 334)[0]
     counts = step_cost(logits, (logits > 1).bfloat16(), loss_of=ct.binary_cross_entropy_with_logits)
-    assert counts["instr_per_element"] <= 27
+    assert counts["instr_per_element"] <= 29
     assert counts["passes_requested"] <= 3.05 and counts["wide_share"] >= 0.98 and counts["spill_bytes"] == 0
 
 

@@ -247,6 +247,12 @@ def absorb(s, blocks, whole, token, objective, FIRST: tl.constexpr, F: tl.conste
 
 
 @triton.jit
+def settled(values):
+    """Keeps a product from being fused into a sum's first step, which gives each thread a slightly different total."""
+    return values + 0.0
+
+
+@triton.jit
 def merged(parts, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.constexpr, F: tl.constexpr):
     """The `CHOSEN` statistics of parts that lie along `AXIS`. Without one, all are of one row, and give scalars."""
     return merged_at(parts, tl.max(parts.peak, AXIS, keep_dims=AXIS is not None), gain, objective, AXIS, CHOSEN, F)
@@ -265,11 +271,14 @@ def merged_at(parts, peak, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.const
         argmax = tl.min(tl.where(parts.maxval == maxval, parts.argmax, NO_COLUMN), AXIS, keep_dims=KEEP)
         whole = replaced(replaced(whole, "maxval", maxval), "argmax", argmax)
     moved, student_drop, teacher_drop = recentred(parts, whole.peak, whole.teacher_peak, gain, objective, F)
-    whole = summed(moved, whole, AXIS, without(CHOSEN, position("kl")))
+    terms = ()
+    for i in tl.static_range(FIELDS):
+        terms += (settled(moved[i]),)
+    whole = summed(Statistics(*terms), whole, AXIS, without(CHOSEN, position("kl")))
     if has(CHOSEN, position("kl")):
         _, q = sides(whole.student_sumexp, whole.teacher_sumexp, F)
         ratio = tl.where(q > 0.0, log_ratio(whole.student_sumexp, whole.teacher_sumexp, F), 0.0)
-        kl = tl.sum(regrouped(parts, student_drop, teacher_drop, ratio, F), AXIS, keep_dims=KEEP)
+        kl = tl.sum(settled(regrouped(parts, student_drop, teacher_drop, ratio, F)), AXIS, keep_dims=KEEP)
         whole = replaced(whole, "kl", kl)
     return whole
 
