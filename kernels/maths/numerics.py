@@ -113,7 +113,7 @@ def store_rounded(pointers, values, mask):
 @triton.jit
 def load_each(pointers, mask, other):
     """`tl.load`, also of a column. In a block's layout, each thread would load that once for each of its logits."""
-    if is_column(pointers):
+    if has_ptx() and is_column(pointers):  # AMD's compiler cannot reshape pointers
         values = tl.load(tl.ravel(pointers), tl.ravel(tl.broadcast_to(mask, pointers.shape)), other)[:, None]
     else:
         values = tl.load(pointers, mask, other)
