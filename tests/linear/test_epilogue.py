@@ -88,7 +88,8 @@ def test_a_label_far_behind_among_ordinary_ones(strategy, behind):
 
 def test_ties_go_to_the_first_class():
     hidden, head, _, target = bf16(classes=700, ignored=0)
-    assert (linear_token_stats(hidden, head[:1].repeat(700, 1), target, argmax=True).argmax == 0).all()
+    hidden, head = hidden.round(), head[:1].round().repeat(700, 1)  # whole numbers, so that the ties are exact
+    assert (linear_token_stats(hidden, head, target, argmax=True).argmax == 0).all()
 
 
 def test_a_banned_label_and_nan_stay_in_their_rows():
