@@ -37,6 +37,8 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("compiled") and INTERPRETED:
+        pytest.skip("needs compiled kernels: a GPU, or the emulator")
 
 
 @pytest.fixture(autouse=True)
