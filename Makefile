@@ -1,10 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: test bench lint
+.PHONY: test emulate bench lint
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadgroup $(ARGS)
+
+# The same tests on kernels compiled for an H100, with no GPU. It needs gcc: see tests/ptxrun/README.md.
+emulate:
+	CUDA_VISIBLE_DEVICES= CROSSENT_BACKEND=triton $(MAKE) test
 
 bench: $(VENV)/.bench
 	$(VENV)/bin/python -m bench $(ARGS)

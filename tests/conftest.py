@@ -1,6 +1,6 @@
 """Chooses where the kernels run, before anything imports Triton: on a GPU if there is one, else in the interpreter.
 
-With CROSSENT_BACKEND=triton and no GPU, some other driver is expected to run the compiled kernels on CPU tensors.
+With CROSSENT_BACKEND=triton and no GPU, which is `make emulate`, they are compiled and run under tests/ptxrun.
 """
 
 import dataclasses
@@ -10,21 +10,26 @@ import sys
 import pytest
 import torch
 
-if not torch.cuda.is_available() and os.environ.get("CROSSENT_BACKEND") != "triton":
-    os.environ["TRITON_INTERPRET"] = "1"
+EMULATED = not torch.cuda.is_available() and os.environ.get("CROSSENT_BACKEND") == "triton"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "0" if EMULATED else "1"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads())
 
 
 def pytest_configure():
-    """The interpreter patches the whole language anew for each call of a helper, which is most of its time."""
+    if EMULATED:
+        from . import ptxrun
+
+        ptxrun.install()
     if INTERPRETED:
         from triton.runtime import interpreter
 
-        # It also works out whether each integer sum overflows, and then drops the answer.
+        # The interpreter works out whether each integer sum overflows, and then drops the answer.
         builder, patched = interpreter.interpreter_builder, set()
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
+        # And it patches the whole language anew for each call of a helper, which is most of its time.
         def call(self, *arguments, **options):
             if self.fn.__module__.startswith("triton") and self.fn.__module__ not in patched:
                 patched.add(self.fn.__module__)
@@ -38,7 +43,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("compiled") and INTERPRETED:
-        pytest.skip("needs compiled kernels: a GPU, or the emulator")
+        pytest.skip("needs compiled kernels: a GPU, or `make emulate`")
+    if item.get_closest_marker("emulated") and not EMULATED:
+        pytest.skip("needs the emulator: `make emulate`")
 
 
 @pytest.fixture(autouse=True)
@@ -75,9 +82,9 @@ def launches(monkeypatch):
     assert names, "no kernel ran"
 
 
-@pytest.fixture(params=["kernels", "plain"])
+@pytest.fixture(params=["kernels"] if EMULATED else ["kernels", "plain"])
 def backend(request, monkeypatch):
-    """Runs a test on the kernels, proving that they ran, and again in plain PyTorch."""
+    """Runs a test on the kernels, proving that they ran, and again in plain PyTorch, which needs no emulator."""
     if request.param == "plain":
         monkeypatch.setenv("CROSSENT_BACKEND", "torch")
     else:

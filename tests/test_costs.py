@@ -5,7 +5,6 @@ With `-s`, each count is printed.
 
 import os
 
-import ptxrun
 import pytest
 import torch
 import triton
@@ -13,6 +12,9 @@ import triton
 import crossent_triton as ct
 from crossent_triton.logits.speculative import latest_upstream
 
+from . import ptxrun
+
+pytestmark = pytest.mark.emulated
 two_vocabularies = pytest.mark.parametrize("classes", [50257, 128256])
 ALL_OPTIONS = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4, "return_stats": True}
 TOKENS = 8
