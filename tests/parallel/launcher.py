@@ -55,9 +55,6 @@ def main(store, rank, world, *checks):
     """A check must launch a kernel, unless it returns "plain" or "skipped"."""
     if DEVICE == "cuda":
         torch.cuda.set_device(int(rank))
-    elif os.environ.get("CROSSENT_BACKEND") == "triton":
-        for plugin in os.environ.get("PYTEST_PLUGINS", "").split(","):  # whichever runs compiled kernels on the CPU
-            importlib.import_module(plugin).pytest_configure()
     conftest.pytest_configure()
     launches, timeout = conftest.record_launches(pytest.MonkeyPatch()), datetime.timedelta(seconds=300)
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", f"file://{store}", timeout, int(world), int(rank))
