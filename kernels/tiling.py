@@ -186,8 +186,3 @@ def interpreter_matmul(hidden: int, classes: int) -> Matmul:
     return Matmul(
         rows=128, columns=columns, depth=depth, stores=2 if classes <= 1024 else 1, warps=4, stages=1, resident=0
     )
-
-
-def verifying_programs(warps: int, machine: Machine) -> int:
-    """Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave."""
-    return max(machine.multiprocessors * 40 // warps, 1)

@@ -8,6 +8,7 @@ import torch
 import triton
 
 from .maths.numerics import INTERPRETED
+from .occupancy import Capacity, resident_programs
 from .tiling import Machine
 
 
@@ -28,6 +29,17 @@ def machine_of(device: torch.device) -> Machine:
     return Machine(target.arch, target.warp_size, multiprocessors, l2_bytes)
 
 
+@functools.cache
+def capacity_of(device: torch.device) -> Capacity:
+    machine, driver = machine_of(device), triton.runtime.driver.active
+    with entered(device):
+        shared_bytes = driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
+    threads = 2048  # an H100's, for an emulator
+    if device.type == "cuda":
+        threads = torch.cuda.get_device_properties(device).max_threads_per_multi_processor
+    return Capacity(machine.arch, threads // machine.warp_size, shared_bytes)
+
+
 class Launcher:
     """A kernel on a device. It binds to machine code at its first launch, and keeps to that.
 
@@ -42,6 +54,15 @@ class Launcher:
         self.options = {"num_warps": warps, "debug": True, "sanitize_overflow": False, "enable_fp_fusion": fused}
         self.options |= options
         self.on_gpu, self.compiled = device.type == "cuda", None
+
+    @functools.cached_property
+    def resident(self) -> int:
+        """How many programs the whole card runs at once. Ask after a launch: it depends on the machine code."""
+        multiprocessors, compiled = machine_of(self.device).multiprocessors, self.compiled
+        if compiled is None:  # in the interpreter
+            return multiprocessors
+        needs = compiled.metadata.num_warps, compiled.n_regs, compiled.metadata.shared
+        return multiprocessors * resident_programs(capacity_of(self.device), *needs)
 
     def unbound(self, programs: int, *arguments: Any) -> Any:
         """Triton's own launch."""
@@ -73,15 +94,27 @@ def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **
 
 
 def signature(*values: Any) -> tuple[Any, ...]:
-    """At least what Triton specialises on in these arguments, and a tensor's strides, in a quarter of its time."""
+    """At least what Triton specialises on in these arguments, and a tensor's strides, in a fraction of its time.
+
+    On AMD, a storage of under 2 GiB gets 32-bit offsets, however small the view of it.
+    """
     return tuple(
         [
             value if value is None or type(value) is int
             else float if type(value) is float
-            else (value.dtype, value.stride(), value.data_ptr() & 15)
+            else (value.dtype, value.stride(), value.data_ptr() & 15, value.untyped_storage().nbytes() < 2**31)
             for value in values
         ]
     )  # fmt: skip
+
+
+def size_key(shape: torch.Size) -> torch.Size | None:
+    """The part of a key that stands for the counts and scratch buffers that follow from the logits' shape.
+
+    Those are at most half a byte a logit, or four bytes a token. Until one could reach 2**31, Triton treats all alike.
+    """
+    logits = shape.numel()
+    return shape if logits >= 2**32 or logits >= 2**29 * shape[-1] else None
 
 
 launchers: dict[tuple[Any, ...], Any] = {}

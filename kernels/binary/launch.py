@@ -11,7 +11,7 @@ from ..finish import reduce_kernel
 from ..maths.numerics import INTERPRETED
 from ..row.launch import BLOCK, NO_GRADIENTS, NO_SPECULATION, NO_TOTAL, NO_UPSTREAM, STATE, sum_losses
 from ..speculation import Speculation, prepare_kernel
-from ..triton_internals import Launcher, launchers, machine_of, remember, signature
+from ..triton_internals import Launcher, launchers, remember, signature
 from .kernel import binary_kernel
 
 TILE = 2**16 if INTERPRETED.value else table.BINARY_BLOCK
@@ -51,4 +51,4 @@ def sweep(
     plan.elements(tiles, total.loss, 0, *rest)
     if sums is not None:
         sum_losses(plan.reduce, total, PerToken(sums), tiles)
-    return lambda actual: plan.elements(min(tiles, table.verifying_programs(4, machine_of(device))), actual, 1, *rest)
+    return lambda actual: plan.elements(min(tiles, plan.elements.resident), actual, 1, *rest)

@@ -10,7 +10,7 @@ from ..arguments import Batch, Gradients, Normalizer, Objective, PerToken, Total
 from ..features import Features
 from ..finish import merge_kernel, reduce_kernel
 from ..speculation import PARTIAL_SUMS, Speculation
-from ..triton_internals import Launcher, launch, launchers, remember, signature
+from ..triton_internals import Launcher, launch, launchers, remember, signature, size_key
 from .plan import MERGED_RECORDS, Plan
 
 NO_RESULTS, NO_UPSTREAM, NO_GRADIENTS, NO_TOTAL = PerToken(), Upstream(), Gradients(), Total()
@@ -25,6 +25,7 @@ def sum_losses(launcher: Launcher, total: Total, results: PerToken, count: int, 
     losses, shares = results.loss, results.share
     if count > ONE_PROGRAM_SUM:
         losses, shares, count = losses[:count].sum(), None if shares is None else shares[:count].sum(), 1
+        launcher = Launcher(reduce_kernel, losses.device, 16)  # the other's key does not describe these tensors
     launcher(1, total.loss, total.denominator, losses, shares, total.normalizer, state, count, BLOCK)
 
 
@@ -54,7 +55,7 @@ def sweep(
     inner = shape[1] if len(shape) == 3 else None
     tokens, classes = shape[0] if inner is None else shape[0] * inner, shape[-1]
     written = (*results, *total, records) if gradients is NO_GRADIENTS else (*upstream, *gradients)
-    key = features, logits.device, classes, tokens >> 31, signature(*batch, *objective, known, *written)
+    key = features, logits.device, classes, size_key(shape), signature(*batch, *objective, known, *written)
     if (plan := launchers.get(key)) is None:
         jobs = "statistics" if gradients is NO_GRADIENTS else "gradient"
         plan = remember(key, Plan(batch, gradients, features, jobs, total.loss is not None, tokens))
@@ -94,8 +95,8 @@ def speculate(
     shape = logits.shape
     inner = shape[1] if len(shape) == 3 else None
     tokens, classes = shape[0] if inner is None else shape[0] * inner, shape[-1]
-    arguments = *batch, *objective, *results, gradient, normalizer, known, records
-    key = features, logits.device, classes, tokens >> 31, None, signature(*arguments)
+    arguments = *batch, *objective, *results, gradient, normalizer, known, records, latest
+    key = features, logits.device, classes, size_key(shape), None, signature(*arguments)
     if (plan := launchers.get(key)) is None:
         plan = remember(key, Plan(batch, gradients, features, "both", results.loss is None, tokens))
     tiling, layout, loss = plan.tiling, plan.layout, latest.new_empty(())
@@ -141,7 +142,8 @@ def speculate(
         plan.prepare(1, speculation, None, *counting, classes, 0, BLOCK)
         plan.rows(programs, loss, 0, *rest)
         sum_losses(plan.reduce, Total(loss), results, programs if tiling.summed else tokens, state)
-    return loss, lambda actual: plan.rows(min(programs, plan.verifying_programs), actual, 1, *rest)
+    # Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave.
+    return loss, lambda actual: plan.rows(min(programs, plan.rows.resident), actual, 1, *rest)
 
 
 def merge(

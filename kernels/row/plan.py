@@ -69,7 +69,6 @@ class Plan:
         self.reduce = Launcher(reduce_kernel, device, 16)
         self.prepare = Launcher(prepare_kernel, device, 16)
         self.finish = Launcher(board_kernel, device)
-        self.verifying_programs = table.verifying_programs(tiling.warps, machine)
         if tiling.wide:
             self.lag = table.lag_of(tiling, self.bytes_a_logit, machine)
             self.shape = table.merging_shape(tiling.parts, tiling.vector, True, MERGED_RECORDS)

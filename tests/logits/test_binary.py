@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import binary_cross_entropy_with_logits
-from crossent_triton.kernels import tiling
 
 from .. import oracle
 from ..oracle import DEVICE, DTYPES, leaf, randn, tensor
@@ -57,7 +56,7 @@ def test_steady_and_changing_upstream(launches):
 
 
 def test_a_missed_guess_redoes_every_tile(launches, monkeypatch):
-    monkeypatch.setattr(tiling, "verifying_programs", lambda warps, machine: 2)
+    monkeypatch.setattr("crossent_triton.kernels.triton_internals.Launcher.resident", 2)
     check(randn(3, 70001), uniform(3, 70001))
 
 

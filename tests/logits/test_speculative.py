@@ -63,7 +63,7 @@ def test_two_losses_in_one_graph_after_another_upstream():
 
 @pytest.mark.parametrize("classes", [600, V, 40003])
 def test_a_missed_guess_redoes_every_row(classes, monkeypatch):
-    monkeypatch.setattr(tiling, "verifying_programs", lambda warps, machine: 2)
+    monkeypatch.setattr("crossent_triton.kernels.triton_internals.Launcher.resident", 2)
     check_cross_entropy(randn(5, classes), labels(5, classes), upstream=0.3)
 
 
