@@ -36,7 +36,8 @@ def test_real_logits(distilgpt2, dtype, launches):
 
 @pytest.mark.host
 def test_fine_tune_benchmark(distilgpt2, launches):
-    from bench.fine_tune import train
+    from bench.fine_tune import FineTune
 
-    (theirs, _), (ours, _) = (train(patched, steps=2, tokens=32, memory_tokens=128) for patched in (False, True))
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    theirs, ours = FineTune(patched=False), FineTune(patched=True)
+    assert ours.train(steps=2, tokens=32) == pytest.approx(theirs.train(steps=2, tokens=32), abs=1e-3)
+    assert ours.peak(tokens=128) > 0
