@@ -13,7 +13,7 @@ from ..arguments import Array
 from ..maths.numerics import INF, INTERPRETED, load_or, rounded, widened
 from ..maths.objective import Token
 from ..maths.statistics import Block, empty_statistics, highest_in, replaced, softmax_terms, summed
-from ..maths.transform import exponential_from, flattened, squashed_in_pairs
+from ..maths.transform import exponential, flattened, squashed_in_pairs
 
 
 class Rows(NamedTuple):
@@ -30,6 +30,27 @@ def accumulated(z, hidden, weight):
         z += tl.dot(widened(hidden), widened(weight).T, input_precision="ieee")
     else:
         z = tl.dot(hidden, weight.T, z)
+    return z
+
+
+@triton.jit
+def as_operand(values):
+    return values if values.dtype == tl.bfloat16 else rounded(widened(values), tl.bfloat16)
+
+
+@triton.jit
+def gathered_product(hidden_rows, present, weight_rows, owned, HIDDEN: tl.constexpr, DEPTH: tl.constexpr):
+    """The logits of any rows of the hidden states and of the head, each given as a column of pointers with its mask.
+
+    They have the bits that the head's matmul gives them, since the tensor cores add the same products in the same
+    order. Any other sum would differ in its last bits, which for a logit of 1e8 are several nats.
+    """
+    z = tl.zeros([hidden_rows.shape[0], weight_rows.shape[0]], tl.float32)
+    for k in range((HIDDEN + DEPTH - 1) // DEPTH):
+        depth = k * DEPTH + tl.arange(0, DEPTH)[None, :]
+        hidden = tl.load(hidden_rows + depth, present & (depth < HIDDEN), 0.0)
+        weight = tl.load(weight_rows + depth, owned & (depth < HIDDEN), 0.0)
+        z = accumulated(z, hidden, as_operand(weight))
     return z
 
 
@@ -53,7 +74,8 @@ def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.conste
         "peak",
         load_or(rows.peaks, token.index, token.present, INF),
     )
-    e = exponential_from(u, s.peak, token.gain, True)
+    # Not one multiply-add: that would round `peak * gain`, by whole nats where either is large.
+    e = exponential(u - s.peak, token.gain)
     # Not on `z`: a branch that may change the accumulator makes ptxas wait for every step of the matmul.
     if first + z.shape[1] > width:
         e = tl.where(inside, e, 0.0)

@@ -1,93 +1,83 @@
 """The overflow guard: rows whose label is too far behind are measured again, from their highest logit.
 
-It is decided on the device. Its launches exit at once unless a row has been flagged, and touch no other row.
+It is decided on the device. The flagged rows are gathered into a list, so the work grows with their count, and the
+launches exit at once if there are none.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ..arguments import Array
 from ..finish import finish_rows
-from ..maths.numerics import INF, as_mask, load_or, rounded, unsigned, widened
+from ..maths.numerics import INF, as_mask, load_each, unsigned
 from ..records import record_at, store_record
 from ..tokens import load_token
-from .epilogue import accumulated, epilogue, logits_of
+from .epilogue import epilogue, gathered_product, logits_of
 
-# A loss of 39 nats. Past it, a row's factor times a small hidden state could underflow.
+# A loss of 39 nats. The squares of a row's exponentials are summed too, and must fit fp32.
 LARGEST_SUMEXP = tl.constexpr(2.0**56)
 
 
+class Flagged(NamedTuple):
+    """The rows to make again, in int32. Their order varies from run to run, and no row's bits depend on it."""
+
+    count: Array  # 0-d, and zero at first
+    rows: Array  # [tokens]
+
+
+@triton.jit
+def append(flagged, index, chosen):
+    """Add the `chosen` ones of a column of rows to the list."""
+    ones = chosen.to(tl.int32)
+    count = tl.sum(ones)
+    if as_mask(count > 0):
+        first = tl.atomic_add(flagged.count, count, sem="relaxed")
+        tl.store(flagged.rows + first + tl.cumsum(ones, 0) - 1, index, chosen)
+
+
 @triton.jit(do_not_specialize=["again", "tokens", "classes"])
-def finish_kernel(again, flags, parts, batch, objective, records, results, layout, tokens, classes, F: tl.constexpr,
+def finish_kernel(again, flagged, parts, batch, objective, records, results, layout, tokens, classes, F: tl.constexpr,
                   SHAPE: tl.constexpr):  # fmt: skip
-    """Merge the tiles' statistics. `flags` is one for the whole launch, which starts as zero, then one for each row."""
-    if as_mask(again == 0) | as_mask(tl.load(flags, again != 0, 0) != 0):
+    """Merge the tiles' statistics, and flag the rows that overflow. `again`, only merge, and only if any did."""
+    if as_mask(again == 0) | as_mask(tl.load(flagged.count, again != 0, 0) != 0):
         token, s, _ = finish_rows(
             parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, records, results, layout, tokens,
             None, classes, F, SHAPE, ONE_PEAK=True,
         )  # fmt: skip
-        overflows = (token.counted & ~(s.sumexp <= LARGEST_SUMEXP)).to(tl.int32)  # NaN too
-        tl.store(flags + 1 + token.index, overflows, token.present)
-        tl.store(flags, 1, tl.max(overflows) != 0)
-
-
-@triton.jit
-def as_operand(values):
-    return values if values.dtype == tl.bfloat16 else rounded(widened(values), tl.bfloat16)
+        if again == 0:
+            append(flagged, token.index, token.counted & ~(s.sumexp <= LARGEST_SUMEXP))  # NaN too
 
 
 @triton.jit(do_not_specialize=["tokens", "classes"])
-def redo_kernel(
-    flags,
-    hidden,
-    weight,
-    weight_stride,
-    out,
-    out_stride,
-    bias,
-    rows,
-    parts,
-    batch,
-    objective,
-    tokens,
-    classes,
-    HIDDEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    F: tl.constexpr,
-    TILING: tl.constexpr,
-):
+def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, rows, parts, batch, objective, tokens,
+                classes, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+                F: tl.constexpr):  # fmt: skip
     """Without `parts`, raise the flagged rows' peaks to their highest logit. With them, make those rows again.
 
     It reads the head where it lies, in any dtype: casting it for these launches would cost even when they exit.
     """
-    top = tl.where(tl.load(flags) != 0, 0, tokens)
-    column_tiles = tl.cdiv(classes, TILING.columns)
-    while top < tokens:
-        token = load_token(top + tl.arange(0, ROWS)[:, None], tokens, classes, batch, objective)
-        flagged = load_or(flags + 1, token.index, token.present, 0) != 0
-        j = tl.where(tl.max(flagged.to(tl.int32)) != 0, tl.program_id(0), column_tiles)
-        while j < column_tiles:
-            first, z = j * TILING.columns, tl.zeros([ROWS, tl.constexpr(TILING.columns)], tl.float32)
-            column = first + tl.arange(0, TILING.columns)
-            for k in range((HIDDEN + 31) // 32):
-                depth = k * 32 + tl.arange(0, 32)[None, :]
-                x = tl.load(hidden + unsigned(token.index) * HIDDEN + depth, token.present & (depth < HIDDEN), 0.0)
-                inside = (column[:, None] < classes) & (depth < HIDDEN)
-                z = accumulated(
-                    z, x, as_operand(tl.load(weight + unsigned(column)[:, None] * weight_stride + depth, inside, 0.0))
-                )
-            if parts is None:
-                _, u, real = logits_of(z, bias, first, classes, objective)
-                u = tl.where(real, u, -INF)
-                tl.atomic_max(rows.peaks + token.index, tl.max(u, 1, keep_dims=True), flagged, sem="relaxed")
-            else:
-                stored, s = epilogue(z, bias, first, classes, 0, token, rows, objective, F)
-                part = token.index.to(tl.int64) * column_tiles + j
-                store_record(record_at(parts, part, F.gathered_pairs), s, flagged, F.gathered)
-                if out is not None:
-                    tl.store(
-                        out + unsigned(token.index) * out_stride + column[None, :],
-                        stored,
-                        flagged & (column[None, :] < classes),
-                    )
-            j += tl.num_programs(0)
-        top += ROWS
+    count = tl.load(flagged.count)
+    row_tiles, column_tiles = tl.cdiv(count, ROWS), tl.cdiv(classes, COLUMNS)
+    tile = tl.program_id(0)
+    while tile < row_tiles * column_tiles:
+        # Programs that run together take the same classes, and so share them in L2.
+        i, j = tile % row_tiles, tile // row_tiles
+        place, first = i * ROWS + tl.arange(0, ROWS)[:, None], j * COLUMNS
+        index = tl.where(place < count, load_each(flagged.rows + place, place < count, 0), tokens)
+        token, column = load_token(index, tokens, classes, batch, objective), first + tl.arange(0, COLUMNS)
+        hidden_rows, weight_rows = hidden + unsigned(index) * HIDDEN, weight + unsigned(column)[:, None] * weight_stride
+        z = gathered_product(hidden_rows, token.present, weight_rows, column[:, None] < classes, HIDDEN, DEPTH)
+        if parts is None:
+            _, u, real = logits_of(z, bias, first, classes, objective)
+            highest = tl.max(tl.where(real, u, -INF), 1, keep_dims=True)
+            tl.atomic_max(rows.peaks + index, highest, token.present, sem="relaxed")
+        else:
+            stored, s = epilogue(z, bias, first, classes, 0, token, rows, objective, F)
+            part = unsigned(index) * column_tiles + j
+            store_record(record_at(parts, part, F.gathered_pairs), s, token.present, F.gathered)
+            if out is not None:
+                inside = token.present & (column[None, :] < classes)
+                tl.store(out + unsigned(index) * out_stride + column[None, :], stored, inside)
+        tile += tl.num_programs(0)

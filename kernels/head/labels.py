@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from ..maths.numerics import INF, load_or, number, rounded, unsigned, widened
+from ..maths.numerics import INF, load_or, number, rounded, unsigned
 from ..maths.objective import coefficients
 from ..maths.transform import exponential, flattened, squashed
 from ..records import load_record
 from ..tokens import load_token, load_upstream, reduced_upstream
-from .guard import as_operand
+from .epilogue import gathered_product
 
 # A row's factor is at least this share of its largest single entry, so that the entry over the factor fits bf16.
 # The guard bounds the row's exponentials by 2**56, so what this adds to the rest of the row is 1e-6 of it at most.
@@ -18,23 +18,19 @@ FACTOR_FLOOR = tl.constexpr(2.0**-110)
 
 
 @triton.jit(do_not_specialize=["total", "count", "classes"])
-def picked_logit_kernel(logits, peaks, picks, hidden, weight, weight_stride, depth_stride, bias, first_class, objective,
-                        total, count, classes, HIDDEN: tl.constexpr, PICKS: tl.constexpr,
-                        BLOCK: tl.constexpr):  # fmt: skip
+def picked_logit_kernel(logits, peaks, picks, hidden, weight, weight_stride, bias, first_class, objective, total, count,
+                        classes, HIDDEN: tl.constexpr, PICKS: tl.constexpr, DEPTH: tl.constexpr):  # fmt: skip
     """The logits of `count` classes a token, or zero for those of another shard. With `peaks`, they are the labels."""
     pick = tl.program_id(0) * PICKS + tl.arange(0, PICKS)
     given = tl.load(picks + pick, pick < total, 0).to(tl.int64)
     counted = given >= 0 if peaks is None else given != objective.ignore_index
     column = given - number(first_class, tl.int64)
     owned = (pick < total) & counted & (column >= 0) & (column < classes)
-    products = tl.zeros([PICKS, BLOCK], tl.float32)
-    for k in range((HIDDEN + BLOCK - 1) // BLOCK):
-        depth = k * BLOCK + tl.arange(0, BLOCK)[None, :]
-        inside = owned[:, None] & (depth < HIDDEN)
-        x = tl.load(hidden + unsigned(pick // count)[:, None] * HIDDEN + depth, inside, 0.0)
-        w = tl.load(weight + column[:, None] * weight_stride + unsigned(depth) * depth_stride, inside, 0.0)
-        products = tl.fma(widened(x), widened(as_operand(w)), products)
-    logit = tl.sum(products, 1) + load_or(bias, column, owned, 0.0)
+    hidden_rows = hidden + unsigned(pick // count)[:, None] * HIDDEN
+    weight_rows = weight + column[:, None] * weight_stride
+    # Only the diagonal is wanted. The rest is cheap beside gathering the rows.
+    z = gathered_product(hidden_rows, owned[:, None], weight_rows, owned[:, None], HIDDEN, DEPTH)
+    logit = tl.sum(tl.where(pick[:, None] == pick[None, :], z, 0.0), 1) + load_or(bias, column, owned, 0.0)
     tl.store(logits + pick, logit, pick < total)
     if peaks is not None:  # from an infinite peak, an ignored token's exponentials are zero
         tl.store(peaks + pick, tl.where(counted, squashed(logit, objective.squash), INF), pick < total)

@@ -14,18 +14,20 @@ from ..features import Features
 from ..maths.numerics import INTERPRETED
 from ..row.blocks import Layout, Strides
 from ..row.plan import MERGED_RECORDS
-from ..tiling import Matmul, ceil_div, ceil_power_of_2
+from ..tiling import Matmul, ceil_div
 from ..triton_internals import launch, machine_of
 from .epilogue import Rows
-from .guard import finish_kernel, redo_kernel
+from .guard import Flagged, finish_kernel, redo_kernel
 from .labels import factor_kernel, picked_logit_kernel
 from .matmul import head_kernel
 
 # One logit a token, which stands for whichever class is asked for.
 LABEL_LOGITS = Layout(Strides(1, 0, 0, tl.constexpr(False)))
 
-# The guard makes this many rows again for each flagged one.
-REDONE_ROWS = 32
+# Rows that are gathered for one product: the fewest for which Triton uses wgmma, as it does in the head's matmul.
+GATHERED_ROWS = 64
+# How much of each is loaded at once, and how many such loads are under way. A head in fp32 must fit shared memory too.
+PICKED_DEPTH, REDONE_DEPTH, GATHERING_STAGES = 128, 32, 3
 
 
 def supports(device: torch.device) -> bool:
@@ -48,11 +50,11 @@ def picked_logits(
     objective: Objective,
 ) -> None:
     size, count = hidden.shape[1], 1 if picks.dim() == 1 else picks.shape[1]
-    together = 256 if INTERPRETED.value else 4
+    together = 256 if INTERPRETED.value else GATHERED_ROWS
     launch(
         picked_logit_kernel, hidden.device, ceil_div(picks.numel(), together), logits, peaks, picks, hidden, weight,
-        *weight.stride(), bias, first_class, objective, picks.numel(), count, len(weight), size, together,
-        min(ceil_power_of_2(size), 1024 if INTERPRETED.value else 256),
+        weight.stride(0), bias, first_class, objective, picks.numel(), count, len(weight), size, together,
+        PICKED_DEPTH, num_stages=GATHERING_STAGES,
     )  # fmt: skip
 
 
@@ -117,7 +119,7 @@ def statistics(
         matmul(hidden, operand, *part, parts, batch, objective, features)
         del operand
 
-    flags = hidden.new_zeros(1 + tokens, dtype=torch.int32)
+    flagged = Flagged(hidden.new_zeros((), dtype=torch.int32), hidden.new_empty(tokens, dtype=torch.int32))
     shape = table.merging_shape(count, 1, results is not None, MERGED_RECORDS)
 
     def finish(again: int) -> None:
@@ -126,7 +128,7 @@ def statistics(
             device,
             ceil_div(tokens, shape.tokens),
             again,
-            flags,
+            flagged,
             parts,
             batch._replace(logits=label_logits),
             objective,
@@ -141,30 +143,12 @@ def statistics(
         )
 
     def redo(out: Tensor | None, parts: Tensor | None) -> None:
+        programs = min(count * ceil_div(tokens, GATHERED_ROWS), 2 * machine_of(device).multiprocessors)
         launch(
-            redo_kernel,
-            device,
-            min(count, 2 * machine_of(device).multiprocessors),
-            flags,
-            hidden,
-            weight,
-            weight.stride(0),
-            out,
-            0 if out is None else out.stride(0),
-            bias,
-            rows,
-            parts,
-            batch,
-            objective,
-            tokens,
-            classes,
-            size,
-            REDONE_ROWS,
-            features,
-            tiling,
-            warps=8,
-            num_stages=2,
-        )
+            redo_kernel, device, programs, flagged, hidden, weight, weight.stride(0), out,
+            0 if out is None else out.stride(0), bias, rows, parts, batch, objective, tokens, classes, size,
+            GATHERED_ROWS, tiling.columns, REDONE_DEPTH, features, warps=8, num_stages=GATHERING_STAGES,
+        )  # fmt: skip
 
     finish(0)
     redo(None, None)

@@ -64,7 +64,7 @@ def reused(vendor, monkeypatch):
 
 
 class Memory:
-    """Makes the tensors of one call. The one numbered `odd` lies `offset` elements into a storage with room to `spare`."""
+    """Makes a call's tensors. The one numbered `odd` lies `offset` elements into a storage with room to `spare`."""
 
     def __init__(self, odd=None, offset=0, spare=0):
         self.odd, self.offset, self.spare, self.made = odd, offset, spare, 0

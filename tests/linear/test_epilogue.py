@@ -86,6 +86,61 @@ def test_a_label_far_behind_among_ordinary_ones(strategy, behind):
     check(hidden, head, bias, target)
 
 
+def test_many_labels_far_behind(strategy):
+    """More of them than the guard takes at once, scattered among ordinary and ignored tokens."""
+    hidden, head, bias, target = bf16()
+    far = torch.randperm(N, device=DEVICE)[:90]
+    hidden[:, 0], head[:, 0] = 0, 0
+    hidden[far, 0], head[17, 0], target[far] = 100, -1, 17
+    ours, exact = check(hidden, head, bias, target, reduction="none")
+    assert (exact[0] > 80).sum() == 90
+    again = gradients(linear_cross_entropy, (hidden, head, bias), target, reduction="none")
+    assert all(map(torch.equal, ours, again))
+
+
+def equal_logits(size, exact_sums):
+    """Four classes have the same large logit, and the rest have none. Half of the labels are among the four."""
+    hidden, head, _, _ = bf16(tokens=(8,), hidden=72)
+    row = torch.eye(72, device=DEVICE)[0] if exact_sums else randn(72).abs() / 72
+    hidden, head = hidden.abs() + 0.5, head * 0
+    head[[3, 70, 130, 202]] = (row * size).bfloat16()
+    return hidden, head, tensor([3, 70, 130, 202, 0, 1, 2, 4])
+
+
+@pytest.mark.compiled  # the interpreter neither fuses a multiply-add nor sums as tensor cores do
+@pytest.mark.parametrize("exact_sums", [True, False])
+@pytest.mark.parametrize("size", [1e3, 1e8, 1e20])
+def test_equal_large_logits(strategy, size, exact_sums):
+    hidden, head, target = equal_logits(size, exact_sums)
+    bias = head.new_zeros(V)
+    ours = gradients(linear_cross_entropy, (hidden, head, bias), target, reduction="none")
+    exact = gradients(oracle.linear_cross_entropy, [x.double() for x in (hidden, head, bias)], target, reduction="none")
+    oracle.assert_value(ours[0], exact[0])
+    assert ours[0][:4].tolist() == pytest.approx([math.log(4)] * 4, rel=1e-6)
+    assert all(relative_error(a, b) < ROUNDING for a, b in zip(ours[1:], exact[1:], strict=True))
+
+
+@pytest.mark.compiled
+def test_several_targets_among_equal_large_logits():
+    hidden, head, _ = equal_logits(1e8, exact_sums=False)
+    log_probs = linear_token_stats(hidden, head, tensor([[3, 70, 202]] * 8)).log_probs
+    assert log_probs.flatten().tolist() == pytest.approx([-math.log(4)] * 24, rel=1e-6)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("temperature", [1e-4, 1e-6])
+def test_entropy_at_a_low_temperature(temperature, softcap):
+    hidden, head, _, target = bf16(tokens=(32,), ignored=0)
+    hidden, head = (hidden * 4).round() / 4, (head * 4).round() / 4  # so that the logits are exact, and some tie
+    logits, options = F.linear(hidden.double(), head.double()), {"temperature": temperature, "softcap": softcap}
+    target[:16] = logits[:16].argmax(1)
+    found = linear_token_stats(hidden, head, target, entropy=True, **options)
+    log_probs, _, entropy, _ = oracle.token_stats(logits, target, **options)
+    assert entropy.max() > 0.69 and (found.entropy - entropy).abs().max() < 1e-5
+    assert (found.log_probs - log_probs)[:16].abs().max() < 1e-5
+
+
 def test_ties_go_to_the_first_class():
     hidden, head, _, target = bf16(classes=700, ignored=0)
     hidden, head = hidden.round(), head[:1].round().repeat(700, 1)  # whole numbers, so that the ties are exact
