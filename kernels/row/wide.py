@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .. import tiling
-from ..maths.numerics import INTERPRETED
+from ..maths.numerics import INTERPRETED, as_mask
 from ..maths.objective import coefficients, results_of
 from ..maths.statistics import absorb, empty_statistics, merged, overlaid, with_label
 from ..records import load_record, record_at, store_record
@@ -169,7 +169,7 @@ def gradient_job(part, token, batch, objective, known, board, state, upstream, d
                 span = Span(*spans[run])
                 store_block(gradients, layout, row, span, span.inside, zero, zero, TILING.vector)
             ragged = edge_span(lead, token, classes, F, TILING)
-            store_block(gradients, layout, row, ragged, ragged.inside & has_edge, zero, zero, 1)
+            store_block(gradients, layout, row, ragged, ragged.inside & as_mask(has_edge), zero, zero, 1)
 
 
 @triton.jit(do_not_specialize=["actual", "verifying", "lag", "patience", "tokens", "inner_tokens"])
