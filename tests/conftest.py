@@ -82,6 +82,21 @@ def launches(monkeypatch):
     assert names, "no kernel ran"
 
 
+@pytest.fixture
+def gpu_tilings(monkeypatch):
+    """For a test about how work is cut up: the interpreter would otherwise take a few large blocks of its own."""
+    if INTERPRETED:
+        from triton.language import constexpr
+
+        from crossent_triton.kernels import tiling
+
+        def matmul(hidden, classes):  # the interpreter has no persistent programs
+            return tiling.Matmul(**{**vars(tiling.matmul_tiling(hidden)), "resident": 0})
+
+        monkeypatch.setattr("crossent_triton.kernels.row.plan.INTERPRETED", constexpr(False))
+        monkeypatch.setattr(tiling, "interpreter_matmul", matmul)
+
+
 @pytest.fixture(params=["kernels"] if EMULATED else ["kernels", "plain"])
 def backend(request, monkeypatch):
     """Runs a test on the kernels, proving that they ran, and again in plain PyTorch, which needs no emulator."""

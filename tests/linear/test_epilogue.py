@@ -47,7 +47,7 @@ def check(hidden, head, bias, target, tolerance=1e-5, **options):
 @pytest.mark.parametrize(
     ("count", "hidden", "classes"), [(1, 8, 1), (130, 72, 1031), (3, 2048, 300), (2, 3072, 257)], ids=str
 )
-def test_sizes_of_each_tiling(count, hidden, classes):
+def test_sizes_of_each_tiling(count, hidden, classes, gpu_tilings):
     states, head, bias, target = bf16(tokens=(count,), hidden=hidden, classes=classes, ignored=0)
     if classes == 1:
         assert gradients(linear_cross_entropy, (states, head, bias), target)[0] == 0

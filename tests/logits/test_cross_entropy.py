@@ -11,6 +11,7 @@ from crossent_triton import CrossEntropyLoss, cross_entropy
 
 from .. import oracle
 from ..oracle import DEVICE, DTYPES, HALVES, check_cross_entropy, labels, leaf, randn, tensor
+from .tilings import logits_in_a_part, threads_of_a_part
 
 pytestmark = pytest.mark.usefixtures("backend")
 NARROW, WIDE = 37, 1101
@@ -40,13 +41,29 @@ def test_worked_examples(probabilities, label, expected):
         (3, 32000, torch.float16),  # aligned
         (9, 50257, torch.bfloat16),  # odd: the rows start at every offset from a boundary
         (3, 151936, torch.float32),
-        (2, 1048583, torch.bfloat16),  # more parts than a poll has threads, so each takes several steps
     ],
 )
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_sizes(tokens, classes, dtype, reduction):
+def test_sizes(tokens, classes, dtype, reduction, gpu_tilings):
     target = labels(tokens, classes, ignored=0.2)
     check_cross_entropy(randn(tokens, classes, dtype=dtype), target, reduction=reduction, upstream=0.25)
+
+
+@pytest.mark.headline
+@pytest.mark.compiled
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_more_parts_than_a_poll_has_threads(reduction):
+    """Each program then takes several steps."""
+    classes = 2 * threads_of_a_part() * logits_in_a_part(torch.bfloat16) + 7
+    logits = randn(2, classes, dtype=torch.bfloat16)
+    check_cross_entropy(logits, labels(2, classes), reduction=reduction, upstream=0.25)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_label_on_either_side_of_where_two_parts_meet(reduction, gpu_tilings):
+    part = logits_in_a_part(torch.bfloat16)
+    target = tensor([part - 1, part, 2 * part - 1, 2 * part])
+    check_cross_entropy(randn(4, 3 * part, dtype=torch.bfloat16), target, reduction=reduction)
 
 
 @pytest.mark.parametrize("classes", [WIDE, 50257])

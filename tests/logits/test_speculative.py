@@ -61,10 +61,11 @@ def test_two_losses_in_one_graph_after_another_upstream():
         oracle.assert_gradient(b.grad, exact_b.grad)
 
 
-@pytest.mark.parametrize("classes", [600, V, 40003])
-def test_a_missed_guess_redoes_every_row(classes, monkeypatch):
+@pytest.mark.parametrize(("tokens", "classes"), [(19, 600), (5, V), (2, 20003)])
+def test_a_missed_guess_redoes_every_row(tokens, classes, gpu_tilings, monkeypatch):
+    """Two programs have to share the work of five or more."""
     monkeypatch.setattr("crossent_triton.kernels.triton_internals.Launcher.resident", 2)
-    check_cross_entropy(randn(5, classes), labels(5, classes), upstream=0.3)
+    check_cross_entropy(randn(tokens, classes), labels(tokens, classes), upstream=0.3)
 
 
 @pytest.fixture
