@@ -55,9 +55,10 @@ def backpropagate(
     if dhidden is None and dweight is None:
         return
     exact, (rows, width) = exact_entries(matrix, also_exact, first_class), matrix.shape
-    largest = exact.values.abs().amax(1)
+    # With the same floor in both units, neither scale can overflow.
+    largest = exact.values.abs().amax(1).clamp_(min=TINY)
     factor = torch.ones_like(largest) if factor is None else factor
-    row_unit, unit = largest.clamp(min=TINY) / E5M2_TOP, (largest * factor.abs()).amax().clamp_(min=TINY) / E5M2_TOP
+    row_unit, unit = largest / E5M2_TOP, (largest * factor.abs()).amax().clamp_(min=TINY) / E5M2_TOP
     picks.overwrite(matrix, exact._replace(values=torch.zeros_like(exact.values)), None)
     scales = None if dhidden is None else 1 / row_unit, None if dweight is None else factor / unit
     rest = backend_for(matrix, "matrix").cast(matrix, torch.float8_e5m2, *scales)

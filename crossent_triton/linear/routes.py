@@ -247,26 +247,12 @@ class Epilogue(Route):
         for_target: ForTarget | None,
     ) -> Gradient:
         """`largest` is the size of any entries that will be written over each row of it."""
-        launches, head, batch, classes = (
-            kernels("head"),
-            chunk.student,
-            self.tiles.batch(chunk.rows),
-            self.tiles.classes,
-        )
-        rows = launches.factors(
-            found.peaks,
-            found.records,
-            upstream,
-            batch,
-            self.objective,
-            self.features,
-            classes,
-            stored,
-            columns.start,
-            largest,
-        )
+        launches, head, classes = kernels("head"), chunk.student, self.tiles.classes
+        batch = self.tiles.batch(chunk.rows)
+        of_rows = found.records, upstream, batch, self.objective, self.features, classes
         if stored is not None:
-            return Gradient(stored, rows.factors)
+            return Gradient(stored, *launches.factors(stored, columns.start, found.peaks, largest, *of_rows))
+        rows = launches.recomputing_rows(*of_rows)
         matrix = self.tiles.new_tile(torch.bfloat16, len(head.hidden), columns.stop - columns.start)
         for part, within in self.tiles.slices(columns, head.weight.dtype != torch.bfloat16, odd_apart=False):
             launches.matmul(

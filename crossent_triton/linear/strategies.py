@@ -146,6 +146,8 @@ def backward_from_tiles(
                     tiles.place.first_class + columns.start,
                 )
             tiles.backpropagate(gradient, chunk, columns, into, None if entries is None else entries.classes[rows])
+            if gradient.restore is not None:
+                gradient.restore()
             del gradient
         for name in present(own, BY_CLASS):
             store_by_class(tiles, getattr(out, name)[columns], getattr(own, name), scale)

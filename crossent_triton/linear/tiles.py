@@ -1,6 +1,6 @@
 """The operands of one call, cut into tiles: the library's matmuls for a tile's logits and for its gradient."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -40,6 +40,7 @@ class Gradient(NamedTuple):
 
     matrix: Tensor
     factor: Tensor | None = None
+    restore: Callable[[], None] | None = None  # to call after the matmuls, if the matrix is kept for another backward
 
 
 def of_rows(fields: Fields, rows: slice) -> Fields:
@@ -132,7 +133,7 @@ class Tiles:
         Those of the hidden states span all tokens, and are left short of the factor. The rest span the tile's classes.
         `exact` are classes whose entries fp8 must not round.
         """
-        (matrix, factor), rows = gradient, chunk.rows
+        matrix, factor, rows = gradient.matrix, gradient.factor, chunk.rows
         wanted: Any = [(sums.hidden, sums.weight), (sums.adapter_hidden, sums.adapter_weight)]
         for index, ((hidden, weight), (all_rows, dweight)) in enumerate(
             zip(terms(chunk.student), wanted, strict=False)

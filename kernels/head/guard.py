@@ -11,13 +11,16 @@ import triton.language as tl
 
 from ..arguments import Array
 from ..finish import finish_rows
-from ..maths.numerics import INF, as_mask, load_each, unsigned
+from ..maths.numerics import INF, as_mask, load_each, log, unsigned
+from ..maths.statistics import recentred
 from ..records import record_at, store_record
 from ..tokens import load_token
 from .epilogue import epilogue, gathered_product, logits_of
 
 # A loss of 39 nats. The squares of a row's exponentials are summed too, and must fit fp32.
 LARGEST_SUMEXP = tl.constexpr(2.0**56)
+# A row's record keeps its peak up to this sum, which a softmax measured from its highest logit can reach too.
+ORDINARY_SUMEXP = tl.constexpr(2.0**20)
 
 
 class Flagged(NamedTuple):
@@ -37,15 +40,25 @@ def append(flagged, index, chosen):
         tl.store(flagged.rows + first + tl.cumsum(ones, 0) - 1, index, chosen)
 
 
+@triton.jit
+def with_ordinary_sums(s, token, objective, F: tl.constexpr):
+    """Backward multiplies and divides the upstream gradient by a row's sum, which must not take it out of fp32."""
+    rise = tl.where((s.sumexp > ORDINARY_SUMEXP) & (s.sumexp < INF), log(s.sumexp) / token.gain, 0.0)
+    moved, _, _ = recentred(s, s.peak + rise, s.teacher_peak, token.gain, objective, F)
+    return moved
+
+
 @triton.jit(do_not_specialize=["again", "tokens", "classes"])
 def finish_kernel(again, flagged, parts, batch, objective, records, results, layout, tokens, classes, F: tl.constexpr,
                   SHAPE: tl.constexpr):  # fmt: skip
     """Merge the tiles' statistics, and flag the rows that overflow. `again`, only merge, and only if any did."""
     if as_mask(again == 0) | as_mask(tl.load(flagged.count, again != 0, 0) != 0):
         token, s, _ = finish_rows(
-            parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, records, results, layout, tokens,
+            parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, None, results, layout, tokens,
             None, classes, F, SHAPE, ONE_PEAK=True,
         )  # fmt: skip
+        record = record_at(records, token.index, F.recorded_pairs)
+        store_record(record, with_ordinary_sums(s, token, objective, F), token.present, F.recorded)
         if again == 0:
             append(flagged, token.index, token.counted & ~(s.sumexp <= LARGEST_SUMEXP))  # NaN too
 

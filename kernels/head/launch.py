@@ -1,6 +1,6 @@
 """Launching the head's kernels. `hidden` is always contiguous bf16, and `batch` has only what each token has once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from ..row.plan import MERGED_RECORDS
 from ..tiling import Matmul, ceil_div
 from ..triton_internals import launch, machine_of
 from .epilogue import Rows
+from .factors import factor_kernel, recomputing_kernel, unscale_kernel
 from .guard import Flagged, finish_kernel, redo_kernel
-from .labels import factor_kernel, picked_logit_kernel
+from .labels import picked_logit_kernel
 from .matmul import head_kernel
 
 # One logit a token, which stands for whichever class is asked for.
@@ -28,6 +29,8 @@ LABEL_LOGITS = Layout(Strides(1, 0, 0, tl.constexpr(False)))
 GATHERED_ROWS = 64
 # How much of each is loaded at once, and how many such loads are under way. A head in fp32 must fit shared memory too.
 PICKED_DEPTH, REDONE_DEPTH, GATHERING_STAGES = 128, 32, 3
+# Rows whose factors a program works out. The interpreter pays by the operation, not by the element.
+FACTOR_ROWS = 4096 if INTERPRETED.value else 128
 
 
 def supports(device: torch.device) -> bool:
@@ -156,26 +159,43 @@ def statistics(
     finish(1)
 
 
+def recomputing_rows(
+    records: Tensor, upstream: Upstream, batch: Batch, objective: Objective, features: Features, classes: int
+) -> Rows:
+    """With these, `matmul` stores the gradient itself."""
+    tokens = len(records)
+    rows = Rows(*(records.new_empty(tokens, dtype=torch.float32) for _ in Rows._fields))
+    launch(
+        recomputing_kernel, records.device, ceil_div(tokens, FACTOR_ROWS), rows, records, upstream, batch, objective,
+        tokens, classes, features, FACTOR_ROWS,
+    )  # fmt: skip
+    return rows
+
+
 def factors(
+    tile: Tensor,
+    offset: int,
     peaks: Tensor,
+    largest: Tensor | None,
     records: Tensor,
     upstream: Upstream,
     batch: Batch,
     objective: Objective,
     features: Features,
     classes: int,
-    tile: Tensor | None = None,
-    offset: int = 0,
-    largest: Tensor | None = None,
-) -> Rows:
-    """With a stored `tile` of the classes from `offset` on, also writes its labels' entries."""
-    rows = Rows(peaks, torch.empty_like(peaks), torch.empty_like(peaks) if tile is None else None)
-    block, (stride, width) = (
-        4096 if INTERPRETED.value else 128,
-        (0, 0) if tile is None else (tile.stride(0), tile.shape[1]),
-    )
+) -> tuple[Tensor, Callable[[], None]]:
+    """Make a stored `tile` of the classes from `offset` on the gradient, but for a factor for each row.
+
+    Returns those, and a function that makes the tile fit for another backward.
+    """
+    (tokens, width), found, scales = tile.shape, torch.empty_like(peaks), torch.empty_like(peaks)
+    programs = ceil_div(tokens, FACTOR_ROWS)
     launch(
-        factor_kernel, peaks.device, ceil_div(len(peaks), block), rows, tile, stride, largest, records, upstream, batch,
-        objective, len(peaks), classes, offset, width, features, block,
+        factor_kernel, tile.device, programs, found, scales, peaks, tile, tile.stride(0), largest, records, upstream,
+        batch, objective, tokens, classes, offset, width, features, FACTOR_ROWS,
     )  # fmt: skip
-    return rows
+
+    def restore() -> None:
+        launch(unscale_kernel, tile.device, programs, scales, tile, tile.stride(0), tokens, width, FACTOR_ROWS)
+
+    return found, restore

@@ -141,6 +141,58 @@ def test_entropy_at_a_low_temperature(temperature, softcap):
     assert (found.log_probs - log_probs)[:16].abs().max() < 1e-5
 
 
+def with_high_losses():
+    """Of up to 45 nats, so that rows on both sides of the guard have exponentials far above 1."""
+    hidden, head, bias, target = bf16(tokens=(70,))
+    hidden[:, 0], head[:, 0] = torch.linspace(0, 38, 70), 0
+    head[17, 0], target[target >= 0] = -1, 17
+    return hidden, head, bias, target
+
+
+def assert_within_1_percent(ours, exact):
+    """Of the hidden states, the head and the bias. Each token must be, since only a few have the highest losses."""
+    assert ((ours[0] - exact[0]).norm(dim=1) <= 0.01 * exact[0].norm(dim=1)).all()
+    assert all(relative_error(a, b) < 0.01 for a, b in zip(ours, exact, strict=True))
+
+
+@pytest.mark.parametrize("size", [1e-28, 1e-18, 1e30])
+@pytest.mark.parametrize("source", ["upstream", "token_weight"])
+def test_an_extreme_upstream_gradient_with_high_losses(strategy, size, source):
+    *tensors, target = with_high_losses()
+    options = {source: size if source == "upstream" else torch.full((70,), size, device=DEVICE)}
+    ours = gradients(linear_cross_entropy, tensors, target, **options)
+    exact = gradients(oracle.linear_cross_entropy, [each.double() for each in tensors], target, **options)
+    assert_within_1_percent(ours[1:], exact[1:])
+
+
+@pytest.mark.parametrize("size", [1e-18, 1e30])
+@pytest.mark.parametrize("entropy", [False, True])
+def test_an_extreme_upstream_gradient_through_statistics(size, entropy, monkeypatch):
+    """Several targets, and a gradient through the entropy, each read the records by another way."""
+    force(monkeypatch, "keep")
+    *tensors, target = with_high_losses()
+    ours, exact = [leaf(each) for each in tensors], [oracle.double(each) for each in tensors]
+    if entropy:
+        found = linear_token_stats(*ours[:2], target, linear_bias=ours[2], entropy=True)
+        log_probs, _, entropies, _ = oracle.token_stats(F.linear(*exact), target)
+        found, expected = found.log_probs + found.entropy, log_probs + entropies
+    else:
+        target = torch.stack([target, labels(70, V)], 1)
+        found = linear_token_stats(*ours[:2], target, linear_bias=ours[2]).log_probs
+        expected = oracle.picked_log_probs(F.linear(*exact), target)
+    wanted = torch.autograd.grad(expected.sum() * size, exact)
+    assert_within_1_percent(torch.autograd.grad(found.sum() * size, ours), wanted)
+
+
+def test_a_tiny_upstream_gradient_leaves_the_next_backward_its_bits(monkeypatch):
+    force(monkeypatch, "keep")
+    *tensors, target = with_high_losses()
+    tensors = [leaf(each) for each in tensors]
+    loss = linear_cross_entropy(*tensors[:2], target, linear_bias=tensors[2])
+    first, _, last = (torch.autograd.grad(loss * size, tensors, retain_graph=True) for size in (1, 1e-18, 1))
+    assert all(map(torch.equal, first, last))
+
+
 def test_ties_go_to_the_first_class():
     hidden, head, _, target = bf16(classes=700, ignored=0)
     hidden, head = hidden.round(), head[:1].round().repeat(700, 1)  # whole numbers, so that the ties are exact

@@ -35,6 +35,23 @@ def test_the_loss_keeps_its_bits_and_an_offset_costs_nothing(backend, strategy, 
     assert all(relative_error(a, b) < 0.02 for a, b in zip(ours[1:], exact[1:], strict=True))
 
 
+@pytest.mark.parametrize("strategy", ["keep", "ahead", "recompute"])
+@pytest.mark.parametrize(("lead", "upstream"), [(20, 65536.0), (75, 65536.0), (75, 1e30), (20, 1e-18)])
+def test_only_confident_tokens_under_a_loss_scale(backend, strategy, lead, upstream, monkeypatch):
+    force(monkeypatch, strategy)
+    hidden, head, bias, _ = operands(tokens=(40,), dtype=torch.bfloat16)
+    bias[7] += lead
+    bias[9] += 6  # a rival, with about half of what is left
+    tensors, target = (hidden, head, bias), torch.full((40,), 7, device=DEVICE)
+    ours = gradients(linear_cross_entropy, tensors, target, upstream=upstream, reduction="sum", **FP8)
+    # Even float64 loses such a loss beside 1, so the label's class is kept out of the sum.
+    exact = [oracle.double(each) for each in tensors]
+    logits = F.linear(*exact)
+    odds = (logits - logits[:, 7:8]).exp().index_fill(1, target[:1], 0).sum(1)
+    wanted = torch.autograd.grad(odds.log1p().sum() * upstream, exact)
+    assert all(relative_error(a, b) < 0.01 for a, b in zip(ours[1:], wanted, strict=True))
+
+
 def test_several_targets_stay_exact_and_backward_repeats(backend):
     hidden, head, _, _ = operands(dtype=torch.bfloat16)
     target, upstream = labels((N, 8), V, 0.1), randn(N, 8)
