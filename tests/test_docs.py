@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from .conftest import EMULATED
+
 pytestmark = pytest.mark.host
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +21,8 @@ def code_of(page):
 
 
 def run(script, folder, ranks):
+    if EMULATED:
+        pytest.skip("runs in a process of its own, which has no emulator")
     source, command = script.read_text(), [sys.executable]
     for package in ("transformers", "peft"):
         if package in source:

@@ -14,6 +14,8 @@ from bench.case import Case
 from bench.inputs import hidden_and_head, labels, logits_and_labels
 from bench.suites import Selection, divergences, heads, logits
 
+from ..conftest import EMULATED
+
 pytestmark = pytest.mark.host
 
 
@@ -115,6 +117,7 @@ def test_a_peer_that_fails_in_a_worker_is_withdrawn_and_ours_is_not(tmp_path, mo
     }
 
 
+@pytest.mark.skipif(EMULATED, reason="the workers are processes of their own, which have no emulator")
 def test_workers_outlive_failures_and_share_the_room(tmp_path, monkeypatch):
     started, start = [], workers.Worker
     monkeypatch.setattr(workers, "Worker", lambda: started.append(start()) or started[-1])

@@ -3,6 +3,8 @@ import warnings
 
 import pytest
 
+from ..conftest import EMULATED
+
 collect_ignore_glob = [] if importlib.util.find_spec("transformers") else ["*.py"]
 
 
@@ -12,6 +14,8 @@ def strict_and_quick(request, monkeypatch):
     from crossent_triton import hf
 
     if "launches" not in request.fixturenames:
+        if EMULATED:
+            pytest.skip("runs no kernel")
         monkeypatch.setenv("CROSSENT_BACKEND", "torch")
     with warnings.catch_warnings():
         warnings.simplefilter("error", hf.NotFusedWarning)

@@ -34,7 +34,7 @@ def outputs_of(world, checks):
         ]  # fmt: skip
         try:
             for process in processes:
-                process.wait(timeout=900)
+                process.wait(timeout=3600)  # where kernels are compiled, a first run is mostly that
         finally:
             for process in processes:
                 process.kill()
