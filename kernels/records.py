@@ -26,6 +26,12 @@ def past_the_nearest_cache():
     return ".wt" if not INTERPRETED.value and target_info.is_hip() else ".cg"
 
 
+@triton.constexpr_function
+def past_stale_lines(volatile):
+    """AMD's back end drops `volatile`, so a poll would read the same cached line until it gave up."""
+    return ".cv" if volatile and not INTERPRETED.value and target_info.is_hip() else ""
+
+
 @triton.jit
 def record_at(records, index, PAIRS: tl.constexpr):
     return records.to(tl.pointer_type(tl.int64)) + unsigned(index) * PAIRS
@@ -54,7 +60,8 @@ def load_words(record, mask, STORED: tl.constexpr, WANTED: tl.constexpr, VOLATIL
     words = ()
     for first in tl.static_range(0, FIELDS, 2):
         if has(WANTED, first) or has(WANTED, first + 1):
-            words += (tl.load(record + slot(STORED, first), mask, 0, volatile=VOLATILE),)
+            word = record + slot(STORED, first)
+            words += (tl.load(word, mask, 0, cache_modifier=past_stale_lines(VOLATILE), volatile=VOLATILE),)
     return words
 
 

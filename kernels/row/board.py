@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..maths.numerics import INF, LOWEST
 from ..maths.statistics import merged_at
-from ..records import NOT_POSTED, load_words, record_at, unpacked
+from ..records import NOT_POSTED, load_words, past_stale_lines, past_the_nearest_cache, record_at, unpacked
 from ..speculation import FAILED
 
 
@@ -32,8 +32,10 @@ def await_row(board, state, patience, token, objective, F: tl.constexpr, TILING:
     if peak == INF:
         tries = tl.zeros_like(patience)
         while (peak == INF) & (tries < patience):
-            failed = tl.max(tl.load(state + FAILED + part, part == 0, 0.0, volatile=True))
-            tries = tl.where(failed != 0.0, patience, tries + 1)
+            failed = tl.load(
+                state + FAILED + part, part == 0, 0.0, cache_modifier=past_stale_lines(True), volatile=True
+            )
+            tries = tl.where(tl.max(failed) != 0.0, patience, tries + 1)
             parts, peak = poll(records, exists, F)
-        tl.store(state + FAILED, 1.0, peak == INF)
+        tl.store(state + FAILED, 1.0, peak == INF, cache_modifier=past_the_nearest_cache())
     return merged_at(parts, peak, token.gain, objective, None, F.polled, F)
