@@ -25,7 +25,7 @@ class FineTune:
 
     def __init__(self, patched: bool, dtype: torch.dtype = torch.float32) -> None:
         self.name = "patched" if patched else "unpatched"
-        self.model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
+        self.model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
         self.model.to(DEVICE).train()
         if patched:
             hf.patch(self.model)
