@@ -1,6 +1,7 @@
 """Compile every kind of launch for one GPU, without running any: `python .ci/compile_targets.py cuda 90`."""
 
 import os
+import re
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -37,11 +38,24 @@ def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
 
+def check_polls_and_posts(assembly: str) -> None:
+    """On gfx942, an access to the board gets past the caches of its own die only with both `sc0` and `sc1`."""
+    source, accesses = "", []
+    for line in assembly.splitlines():
+        if place := re.match(r"\s+\.loc\s.*?(\w+\.py)", line):
+            source = place[1]
+        elif source in ("records.py", "board.py") and re.match(r"\s+(global|buffer|flat)_(load|store)", line):
+            accesses.append(line)
+    assert any("_load" in each for each in accesses) and any("_store" in each for each in accesses), accesses
+    assert all("sc0 sc1" in each for each in accesses), accesses
+
+
 def main(backend: str, arch: str) -> None:
     compiled = compile_only(GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64))
     labels = torch.zeros(2, dtype=torch.int64)
     options: dict[str, Any] = {"softcap": 30.0, "label_smoothing": 0.1, "return_stats": True}
     ct.cross_entropy(zeros(2, 262144), labels).backward()
+    speculative = next(kernel for kernel in compiled if kernel.name == "row_kernel")
     ct.cross_entropy(zeros(2, 32001, dtype=torch.float16), labels, torch.ones(32001), **options)[0].backward()
     ct.cross_entropy(zeros(2, 10, dtype=torch.float32), zeros(2, 10)).backward()
     ct.cross_entropy(zeros(2, 1000), labels).backward()
@@ -54,6 +68,8 @@ def main(backend: str, arch: str) -> None:
     if backend == "cuda" and int(arch) >= 89:
         fp8.exact_entries = lambda matrix, *rest: compile_extremes(matrix)
         ct.linear_cross_entropy(*head, backward_dtype=torch.float8_e4m3fn).backward()
+    if arch == "gfx942":
+        check_polls_and_posts(speculative.asm["amdgcn"])
     names = sorted({kernel.name for kernel in compiled})
     assert len(names) >= 8
     print(f"Triton {triton.__version__} compiled for {backend} {arch}: {', '.join(names)}")
