@@ -61,4 +61,5 @@ def check_values(targets: Targets, classes: Any, ignore_index: int) -> None:
         require((targets.picks >= -1) & (targets.picks < classes), IndexError, message)
     if targets.temperatures is not None:
         usable = (targets.temperatures >= 1e-30) & (targets.temperatures <= 1e30)
-        require(usable | (targets.labels == ignore_index), ValueError, "temperature must be positive and finite")
+        ignored = targets.labels.long() == ignore_index  # as uint8, -100 would be class 156
+        require(usable | ignored, ValueError, "temperature must be positive and finite")

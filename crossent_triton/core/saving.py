@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .torch_internals import has_saved_tensor_hooks, version_of
+from .torch_internals import are_plain, has_saved_tensor_hooks, version_of
 
 CHANGED = "a tensor that the loss needs for its gradient has been modified by an inplace operation"
 REPLACED = "a tensor that the loss needs for its gradient has been freed, or given other data, before backward"
@@ -47,8 +47,23 @@ def guard_of(tensor: Tensor) -> Guard:
     return Guard(witness, version_of(witness), tensor.stride(), anchor)
 
 
+def as_ordinary(tensor: Tensor) -> Tensor:
+    """The memory of an inference tensor, as a tensor that is not one. A subclass has no memory of its own to share."""
+    if not are_plain((tensor,)):
+        return tensor.clone()
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def savable(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Autograd refuses to save what was made under `inference_mode`, as a teacher's logits often are."""
+    if torch.compiler.is_compiling():
+        return tensors
+    return [as_ordinary(each) if each is not None and each.is_inference() else each for each in tensors]
+
+
 def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
     """Under hooks they are saved as bytes, which survive even a round trip through half precision."""
+    tensors = savable(tensors)
     ctx.places = [None if each is None else (each.data_ptr(), each.shape, each.dtype) for each in tensors]
     ctx.guards = None
     if has_saved_tensor_hooks():

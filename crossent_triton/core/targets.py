@@ -106,11 +106,19 @@ def shifted(given: Given, shape: torch.Size, count: int, ignore_index: int) -> G
     if len(shape) == 0:
         raise ValueError("shift needs a dimension of positions, got a single token")
 
-    def moved(tensor: Tensor | None, padding: float) -> Tensor | None:
+    dim, positions = len(shape) - 1, shape[-1]
+    count = min(count, positions)
+
+    def moved(tensor: Tensor | None, padding: int) -> Tensor | None:
         if tensor is None:
             return None
-        trailing = (0, 0) * (tensor.dim() - len(shape))
-        return F.pad(tensor, (*trailing, 0, count), value=padding).narrow(len(shape) - 1, count, shape[-1])
+        if torch.compiler.is_compiling():  # a size that depends on the count would compile again for some counts
+            past_the_end = torch.arange(positions, device=tensor.device) >= positions - count
+            past_the_end = past_the_end[:, None] if tensor.dim() > len(shape) else past_the_end
+            return tensor.roll(-count, dim).masked_fill(past_the_end, padding)
+        rolled = tensor.roll(-count, dim)
+        rolled.narrow(dim, positions - count, count).fill_(padding)
+        return rolled
 
     temperature = None if given.temperature is None else given.temperature.expand(shape)
     return given._replace(
@@ -138,7 +146,8 @@ def labels_and_picks(given: Given, shape: torch.Size, ignore_index: int) -> tupl
         support = given.support.long().reshape(tokens, given.support.shape[-1]).sort(1).values
         repeated = F.pad(support[:, 1:] == support[:, :-1], (1, 0))[:, : support.shape[1]]
         picks = torch.cat([picks, torch.where(repeated | (labels == ignore_index), -1, support)], 1)
-    return labels[:, 0].contiguous(), picks
+    # `where` and `cat` keep the layout of a transposed target, and the kernels read picks by rows.
+    return labels[:, 0].contiguous(), picks.contiguous()
 
 
 def targets_of(given: Given, shape: torch.Size, like: Tensor, ignore_index: int) -> Targets:
@@ -168,15 +177,20 @@ def targets_of(given: Given, shape: torch.Size, like: Tensor, ignore_index: int)
     )
 
 
-def picked_log_probs(scores: Scores, picks: Tensor, given: Given) -> Tensor:
+def picked_log_probs(scores: Scores, shape: torch.Size, picks: Tensor, given: Given) -> Tensor:
     """Of the targets among the picks, normalised over the rest of them if those are a support."""
     count = picks.shape[1] - (0 if given.support is None else given.support.shape[-1])
     normaliser = scores.log_sumexp
     if count < picks.shape[1]:
-        inside = picks[:, count:] >= 0
+        classes, logits = picks[:, count:], scores.picked[:, count:]
+        inside = classes >= 0
         has_support = inside.any(1)
-        support = scores.picked[:, count:].masked_fill(~inside & has_support[:, None], -math.inf)
-        normaliser = torch.where(has_support, support.logsumexp(1), normaliser)
+        if given.target.dim() == len(shape):  # a single target joins its support, so that it has a probability
+            is_missing = (classes != picks[:, :1]).all(1, keepdim=True)
+            inside, logits = torch.cat([is_missing, inside], 1), scores.picked
+        # A row without a support is not used. Zeros keep its gradient finite, whatever its logits are.
+        logits = torch.where(has_support[:, None], logits.masked_fill(~inside, -math.inf), 0)
+        normaliser = torch.where(has_support, logits.logsumexp(1), normaliser)
     log_probs = torch.where(picks[:, :count] >= 0, scores.picked[:, :count] - normaliser[:, None], 0)
     return log_probs.view(given.target.shape)
 
@@ -185,7 +199,7 @@ def shaped(scores: Scores, shape: torch.Size, picks: Tensor | None, given: Given
     """As the caller gets them."""
     if picks is None and (len(shape) == 1 or (request.reduced and not request.stats)):
         return scores
-    log_probs = None if picks is None else picked_log_probs(scores, picks, given)
+    log_probs = None if picks is None else picked_log_probs(scores, shape, picks, given)
     scores = scores._replace(picked=None, log_sumexp=None)
     scores = Scores(*[each if each is None or each.dim() == 0 else each.view(shape) for each in scores])
     return scores if picks is None else scores._replace(log_probs=log_probs)

@@ -29,7 +29,7 @@ from .refusals import UnsupportedModelError, warn_once
 
 
 def next_labels(labels: Tensor, ignore_index: int = -100) -> Tensor:
-    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    return F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
 
 
 def loss_function_of(model: Any) -> Any:
@@ -150,7 +150,7 @@ class Interception:
     def fused_loss(
         self, logits: DeferredLogits, target: Tensor, arguments: dict[str, Any]
     ) -> tuple[Tensor, TokenStats | None]:
-        target = logits.per_head_token(target, arguments.get("ignore_index", -100))
+        target = logits.per_head_token(target.long(), arguments.get("ignore_index", -100))
 
         def score(head: Head, **epilogue: Any) -> Scores:
             return score_head(head, target.to(head.hidden.device), **epilogue, **arguments, **self.options.of_head)

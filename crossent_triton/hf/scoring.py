@@ -60,7 +60,7 @@ def target_of(model: Any, labels: Tensor) -> Tensor:
     """What each position predicts."""
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         raise TypeError(f"labels must be a tensor of class indices, got {getattr(labels, 'dtype', type(labels))}")
-    return next_labels(labels) if is_causal(model) else labels
+    return next_labels(labels) if is_causal(model) else labels.long()
 
 
 def without_virtual_tokens(model: nn.Module, inner: Any, inputs: dict[str, Any]) -> dict[str, Any]:

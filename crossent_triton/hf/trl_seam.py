@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -89,6 +90,10 @@ class LogProbs(NamedTuple):
         log_probs, of_score_ids = scores.log_probs, None
         if score_ids is not None:
             log_probs, of_score_ids = log_probs[:, 0], log_probs[:, 1:]
+        if score_ids is not None and support_ids is not None:
+            # TRL lets a target join its support for its own log-probability, and not for those of the score ids.
+            is_missing = (support_ids != targets[:, None]).all(1) & (support_ids >= 0).any(1) & (targets >= 0)
+            log_probs = torch.where(is_missing, F.logsigmoid(log_probs), log_probs)
         is_top1 = None if scores.argmax is None else scores.argmax == targets
         return log_probs, scores.entropy, scores.log_sum_sq_probs, scores.mean_logit, is_top1, of_score_ids
 

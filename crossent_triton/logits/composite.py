@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.call import Call, Scores, accumulator_dtype
+from ..core.call import Call, Logits, Scores, Targets, accumulator_dtype
 from ..core.checks import check_values
 from ..core.plain import divisor_of
+from ..core.saving import savable
 from ..core.torch_internals import is_plain_eager, is_transformed
 
 
@@ -51,7 +52,7 @@ def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
     targets, objective, reduction = call.targets, call.objective, str(call.request.reduction)
     weight = None if targets.class_weights is None else targets.class_weights.to(z.dtype)
     if targets.probabilities is None:
-        target = targets.labels.long().view(z.shape[:-1])
+        target = targets.labels.view(z.shape[:-1])
     else:
         z = without_impossible_classes(z, targets.probabilities) if objective.smoothing is None else z
         target = targets.probabilities.to(z.dtype).movedim(-1, 1)
@@ -64,7 +65,8 @@ def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
     if plain:
         return losses.flatten() if reduction == "none" else losses
     losses = (losses if objective.z_loss is None else losses + objective.z_loss * z.logsumexp(1).square()).flatten()
-    losses = losses if targets.token_weights is None else losses * targets.token_weights
+    if targets.token_weights is not None:  # an ignored token's NaN, times a zero gradient, would reach the logits
+        losses = losses * (targets.token_weights if counted is None else targets.token_weights.where(counted, 0))
     losses = losses if counted is None else torch.where(counted, losses, 0)
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
@@ -74,7 +76,7 @@ def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
     if targets.labels is None:
         return losses.mean()
     counted = targets.labels != objective.ignore_index
-    return losses.sum() / (counted if weight is None else weight[targets.labels.long() * counted] * counted).sum()
+    return losses.sum() / (counted if weight is None else weight[targets.labels * counted] * counted).sum()
 
 
 def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -> Any:
@@ -88,7 +90,7 @@ def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -
     if targets.labels is None:
         log_probs = (log_p.where(targets.probabilities != 0, 0) * targets.probabilities).sum(-1)
     else:
-        labels = (targets.labels if counted is None else targets.labels * counted).long().view(shape)
+        labels = (targets.labels if counted is None else targets.labels * counted).view(shape)
         log_probs = log_p.gather(-1, labels)
     if finite and not surely_finite(log_probs):
         return None
@@ -112,7 +114,16 @@ def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -
     return scores
 
 
+def for_autograd(call: Call) -> Call:
+    """With tensors that PyTorch's operators can save, and labels in which `ignore_index` does not wrap around."""
+    targets = Targets(*savable(call.targets))
+    if targets.labels is not None:
+        targets = targets._replace(labels=targets.labels.long())
+    return call._replace(student=Logits(*savable(call.student)), targets=targets)
+
+
 def score(call: Call) -> Scores:
+    call = for_autograd(call)
     targets, request, rows = call.targets, call.request, call.student.rows
     if request.process_group is not None or request.divergence is not None:
         name = "a vocabulary-parallel loss" if request.divergence is None else "a divergence"
@@ -123,7 +134,7 @@ def score(call: Call) -> Scores:
     if readable:
         check_values(targets, rows.shape[-1], call.objective.ignore_index)
     if targets.labels is not None and not (readable and call.objective.ignore_index not in targets.labels.numpy()):
-        counted = targets.labels.long() != call.objective.ignore_index
+        counted = targets.labels != call.objective.ignore_index
     if request.reduction is None:
         hoped = statistics_of(scaled_logits(call, counted, True), counted, True, call) if readable else None
         return hoped or statistics_of(scaled_logits(call, counted, False), counted, False, call)
@@ -133,6 +144,7 @@ def score(call: Call) -> Scores:
 
 
 def binary(call: Call) -> Scores:
+    call = for_autograd(call)
     logits, targets = call.student.rows, call.targets
     dtype = torch.promote_types(accumulator_dtype(logits), targets.probabilities.dtype)
     logits = without_impossible_classes(logits.to(dtype), targets.probabilities)

@@ -117,6 +117,7 @@ def token_stats(
         target: `[...]`, or `[..., K]` for K log-probabilities a token.
         temperature: A number, or a tensor with one for each token.
         support: `[..., S]` classes, padded with -1, over which alone `log_probs` is normalised.
+            A single target counts as one of them.
     """
     options = {
         "statistics_only": True, "temperature": temperature, "logit_scale": logit_scale, "softcap": softcap,

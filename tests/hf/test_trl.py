@@ -112,6 +112,18 @@ def test_the_same_curve_and_metrics(name, tmp_path, heads, monkeypatch):
     assert len(heads) >= 3
 
 
+@pytest.mark.parametrize("with_score_ids", [False, True])
+def test_a_target_outside_its_support_has_trls_value(with_score_ids):
+    hidden, weight = torch.randn(2, 8, device=DEVICE), torch.randn(9, 8, device=DEVICE)
+    targets, support = torch.tensor([1, 3], device=DEVICE), torch.tensor([[4, 6], [3, 0]], device=DEVICE)
+    arguments = hidden, weight, None, targets, 1.0, 8, None, 1.0, (), support, support if with_score_ids else None
+    expected = trl.trainer.utils._ChunkedLogProbFunction.apply(*arguments)
+    hf.patch_trl()
+    seam = trl.trainer.utils._ChunkedLogProbFunction
+    assert isinstance(seam, hf.trl_seam.LogProbs)
+    torch.testing.assert_close(seam.apply(*arguments), expected)
+
+
 def test_the_whole_seam_on_the_kernels(launches, heads):
     fused, inputs = tiny_model("gemma2"), batch()
     fused.config.unpadded_vocab_size = VOCABULARY - 9

@@ -203,6 +203,14 @@ def test_vocab_size_never_reads_the_padding(strategy, dtype):
     assert not ours[2][V:].any() and not ours[3][V:].any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_transposed_targets(dtype):
+    hidden, head, _, _ = operands(tokens=(9,), dtype=dtype)
+    target = labels((3, 9), V).t()
+    expected = oracle.picked_log_probs(F.linear(hidden.double(), head.double()), target)
+    oracle.assert_value(linear_token_stats(hidden, head, target).log_probs, expected)
+
+
 @pytest.mark.parametrize("count", [2, 4])
 def test_shift_counts_positions_and_moves_what_describes_the_target(count):
     hidden, head, _, target = operands(tokens=(2, 5), ignored=0)

@@ -130,3 +130,39 @@ def test_a_support_gives_no_gradient_to_other_classes_and_a_temperature_broadcas
     oracle.assert_value(stats.log_probs, torch.stack([pair.log_softmax(1)[:, 0], pair[:, 0] * 0], 1))
     stats.log_probs.sum().backward()
     assert (logits.grad.abs() > 1e-6).nonzero().tolist() == [[0, 0, 3], [0, 0, 9], [1, 0, 3], [1, 0, 9]]
+
+
+def test_a_single_target_joins_its_support_and_a_column_of_targets_does_not():
+    logits, target = leaf(randn(3, 37)), tensor([3, 4, 5])
+    support, exact = tensor([[8, 9], [9, 4], [-1, -1]]), oracle.double(logits)
+    joined = tensor([[8, 9, 3], [9, 4, -1], [-1, -1, -1]])
+    for given, classes in ((target, joined), (target[:, None], support)):
+        found = token_stats(logits, given, support=support).log_probs
+        expected = oracle.picked_log_probs(exact, target[:, None], classes).view(given.shape)
+        oracle.assert_value(found, expected)
+        (gradient,), (wanted,) = torch.autograd.grad(found.sum(), logits), torch.autograd.grad(expected.sum(), exact)
+        oracle.assert_gradient(gradient, wanted)
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_padding_does_not_read_an_impossible_first_class(several):
+    logits, support = randn(3, 37), tensor([[-1, -1], [4, -1], [-1, -1]])
+    logits[:, 0] = -math.inf
+    target = tensor([[3, -100], [4, 4], [-100, -100]])[:, : 1 + several]
+    ours, exact = leaf(logits), oracle.double(logits)
+    found = token_stats(ours, target if several else target[:, 0], support=support).log_probs
+    expected = oracle.picked_log_probs(exact, target, support).view(found.shape)
+    oracle.assert_value(found, expected)
+    torch.autograd.backward([found.sum(), expected.sum()])
+    assert ours.grad.isfinite().all()
+    oracle.assert_gradient(ours.grad, exact.grad)
+
+
+@pytest.mark.parametrize(("dtype", "ignore_index"), [(torch.uint8, -100), (torch.int32, 2**32 + 156)], ids=str)
+def test_ignore_index_does_not_wrap_around_in_narrow_labels(dtype, ignore_index):
+    logits, target = randn(3, 200), tensor([156, 3, 156], dtype)
+    loss = cross_entropy(logits, target, z_loss=0.01, ignore_index=ignore_index)
+    oracle.assert_value(loss, oracle.cross_entropy(logits.double(), target, z_loss=0.01))
+    if DEVICE == "cpu":
+        with pytest.raises(ValueError, match="temperature"):
+            token_stats(logits, target, temperature=tensor([0.0, 1, 1]), ignore_index=ignore_index)
