@@ -1,5 +1,7 @@
 """Tensors of any shape as rows that the kernel can read where they lie, and gradients to match."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,9 @@ from ..kernels.tiling import NARROW_CLASSES
 
 
 def token_count(rows: Tensor) -> int:
-    """Of the result of `as_rows`. Not `Size.numel`, which would tie a compiled graph to one count."""
+    """Of [..., width]. Not `Size.numel`, which would tie a compiled graph to one count."""
     shape = rows.shape
-    return shape[0] if len(shape) == 2 else shape[0] * shape[1]
+    return shape[0] if len(shape) == 2 else math.prod(shape[:-1])
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.call import Call, Head, Scores
-from ..core.layout import as_rows, with_adjacent_classes
+from ..core.layout import as_rows
 from ..core.operators import Eager, needs_of
 from ..core.options import Request, settings_of
 from ..core.targets import PER_TOKEN, Given, check_given, shaped, shifted, targets_of, with_tensor_options
@@ -72,9 +72,13 @@ def class_count(head: Head, request: Request) -> int:
     return request.vocab_size
 
 
+def rows_if_free(tensor: Tensor | None) -> Tensor | None:
+    """As [tokens, width], unless that could take a copy, which a budget has no room for. The tiles gather the rest."""
+    return tensor if tensor is None or (tensor.dim() > 2 and not tensor.is_contiguous()) else as_rows(tensor)
+
+
 def with_rows(head: Head) -> Head:
-    hidden, adapter = (None if each is None else as_rows(each) for each in (head.hidden, head.adapter_hidden))
-    return head._replace(hidden=hidden, adapter_hidden=adapter)
+    return head._replace(hidden=rows_if_free(head.hidden), adapter_hidden=rows_if_free(head.adapter_hidden))
 
 
 def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, **options: Any) -> Scores:
@@ -108,11 +112,7 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
 
     targets = targets_of(given, shape, head.hidden, objective.ignore_index)
     if targets.probabilities is not None:
-        targets = targets._replace(
-            probabilities=with_adjacent_classes(
-                targets.probabilities.flatten(0, -2) if shape else targets.probabilities[None]
-            )
-        )
+        targets = targets._replace(probabilities=rows_if_free(targets.probabilities))
     elif targets.labels is not None:
         targets = targets._replace(labels=targets.labels.long())
     call = Call(with_rows(head), targets, with_rows(other), objective, request)

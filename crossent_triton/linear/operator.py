@@ -25,7 +25,7 @@ from ..kernels.arguments import PerToken, Upstream
 from . import planner, strategies
 from .plans import STRATEGIES, Plan, padded, stages_weight_gradient
 from .precision import headroom, strict_sums
-from .problem import place_of, plan_of, problem_of
+from .problem import most_classes, place_of, plan_of, problem_of
 from .routes import Epilogue, Library, Rows, suits_epilogue
 from .strategies import BY_CLASS, EVERY_TOKEN, new_sums, present
 from .tiles import Place, Tiles, terms
@@ -74,7 +74,7 @@ class State(NamedTuple):
 
 def new_state(call: Call, needed: Needed, strategy: str | None, tokens: int, kept: torch.dtype) -> State:
     """`tokens` is the length of the large buffers."""
-    hidden, classes, every = call.student.hidden, call.student.weight.shape[0], token_count(call.student.hidden)
+    hidden, classes, every = call.student.hidden, most_classes(call), token_count(call.student.hidden)
     dtype, ahead, picked = accumulator_dtype(hidden), strategy == "ahead", call.targets.picks
     return State(
         None, None, hidden.new_zeros(every, dtype=torch.int64), new_records(hidden, call.features, every).zero_(),
@@ -191,8 +191,9 @@ def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: b
     # `.data`, so that autograd does not take the writing of a label's entry, the same each time, for an error.
     kept = state.kept.data[: tokens.count, : place.classes] if strategy == "keep" else None
     staged = stages_weight_gradient(problem_of(call, needed)._replace(tokens=tokens.count), plan.backward)
+    dprobabilities = None if gradients[-1] is None else gradients[-1].flatten(0, -2)
     strategies.backward_from_tiles(
-        route, state.rows(tokens.count), upstream, tokens.taken(dscores.picked), kept, staged, out, gradients[-1]
+        route, state.rows(tokens.count), upstream, tokens.taken(dscores.picked), kept, staged, out, dprobabilities
     )
     return gradients
 
@@ -202,7 +203,7 @@ def flops(call: Call, state: State, needed: Needed, dscores: Scores | None) -> i
     if are_plain((state.decisions,)):
         decisions = Decisions(*state.decisions.numpy().tolist())
     else:  # fake tensors: every token counts
-        classes = min(len(call.student.weight), call.request.vocab_size or 2**62)
+        classes = most_classes(call)
         strategy = STRATEGIES.index(call.request.strategy or "recompute")
         decisions = Decisions(
             token_count(call.student.hidden), 0, strategy, -1, 0, classes, classes, classes, suits_epilogue(call)

@@ -108,8 +108,22 @@ def default_budget(p: Problem) -> int:
     return held_bytes(p, "ahead", p.trained >= p.hidden) + logits + beside
 
 
+@functools.lru_cache(maxsize=4096)
 def least_workspace(p: Problem) -> int:
-    return min(workspace_bytes(p, plan) for plan in candidates(p, 0, possible_strategies(p), float("inf")))
+    """Of "recompute", the one strategy that every call can take. Fewer tokens never need more."""
+    return min(workspace_bytes(p, plan) for plan in candidates(p, 0, ["recompute"], float("inf")))
+
+
+def check_budget(budget: int, least: int) -> None:
+    if budget < least:
+        raise ValueError(f"max_workspace_bytes is {budget}, but these shapes need at least {least}")
+
+
+def budget_for_ahead(p: Problem) -> int | None:
+    """From about which budget on "ahead" is chosen, if it ever is."""
+    budgets = [int(least_workspace(p) * 2 ** (step / 8)) for step in range(256)]
+    index = bisect.bisect(budgets, False, key=lambda budget: choose_plan(p, budget).strategy == "ahead")
+    return budgets[index] if index < len(budgets) else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -123,11 +137,11 @@ def choose_plan(p: Problem, budget: int | None, strategy: str | None = None) -> 
         plan: workspace_bytes(p, plan)
         for plan in candidates(p, limit, strategies, PLATEAU_TOKENS if plateau else float("inf"))
     }
+    if budget is not None:
+        check_budget(budget, min(sizes.values()))
     plans = [plan for plan, size in sizes.items() if size <= limit]
-    if not plans and budget is None:  # a strategy that was fixed for other shapes
+    if not plans:  # a strategy that was fixed for other shapes
         plans = [min(sizes, key=sizes.__getitem__)]
-    if not plans:
-        raise ValueError(f"max_workspace_bytes is {budget}, but these shapes need at least {min(sizes.values())}")
     if budget is None:
         fewest = min(matmuls(p, plan.strategy) for plan in plans)
         plans = [plan for plan in plans if matmuls(p, plan.strategy) == fewest]

@@ -34,7 +34,9 @@ class Problem(NamedTuple):
     teacher_hidden: int = 0
     whole_rows: bool = False  # whether statistics need all of a row's logits at once
     copied: int = 0  # bytes that gathering and casting take for each element of the hidden states
-    cast: int = 0  # columns of the heads that are stored in another dtype
+    copied_target: int = 0  # the same for each probability of a tile
+    copied_by_class: int = 0  # and for each class, to make the biases and the class weights contiguous
+    cast: int = 0  # columns of the heads that are stored in another dtype, or in strides that no matmul reads
     stages: bool = False  # no matmul can write the weights' gradient: it is rescaled for fp16, or of a third dtype
     fp8: bool = False
     record_words: int = 8

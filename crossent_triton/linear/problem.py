@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..core.backend import uses_kernels
 from ..core.call import Call, Head, accumulator_dtype
@@ -15,8 +16,8 @@ from . import planner
 from .plans import WIDENING_BLOCK, Plan, Problem
 from .precision import library_widens
 from .routes import is_addressable, suits_epilogue
-from .tiles import Place, terms
-from .tokens import Tokens, is_capturing
+from .tiles import Place, needs_copy, terms
+from .tokens import Tokens, has_readable_tiles, is_capturing
 
 # A compiled graph that takes any number of tokens has the strategy that suits this many.
 MANY_TOKENS = 2**17
@@ -28,6 +29,12 @@ NOMINAL_SHARD = 32768
 latest_shards: dict[tuple[Any, ...], shards.Shard] = {}
 
 
+def most_classes(call: Call) -> int:
+    """A bound on this rank's classes that needs no word from the other ranks."""
+    rows, vocab_size = call.student.weight.shape[0], call.request.vocab_size
+    return rows if vocab_size is None else torch.sym_min(rows, vocab_size)
+
+
 def place_of(call: Call, needed: Needed) -> Place:
     head, request = call.student, call.request
     width, able = len(head.weight), suits_epilogue(call) and is_addressable(head.weight)
@@ -35,7 +42,11 @@ def place_of(call: Call, needed: Needed) -> Place:
     if request.process_group is not None:
         key = request, head.weight.shape, able
         if not is_capturing(head.hidden):
-            latest_shards[key] = shards.locate(call, width, token_count(head.hidden), head.hidden, True, needed, able)
+            # Ranks whose problems differ could cut different tiles, and their collectives would not match.
+            problem = in_any_layout(call, problem_of(call, needed))._replace(classes=0, epilogue=False)
+            latest_shards[key] = shards.locate(
+                call, width, problem.tokens, head.hidden, wait=True, needs=needed, able=able, problem=problem
+            )
         elif key not in latest_shards:
             raise RuntimeError("call a sharded head once before capturing it in a CUDA graph")
         shard = latest_shards[key]
@@ -89,49 +100,109 @@ def problem_of(call: Call, needed: Needed) -> Problem:
     )
 
 
+def operands_of(call: Call) -> list[tuple[Tensor, Tensor, torch.dtype]]:
+    """The hidden states and the weights of each forward matmul, and the dtype that it multiplies in."""
+    sides = (call.student, call.request.dtype), (call.teacher, call.request.teacher_dtype)
+    return [(*pair, dtype) for side, dtype in sides if dtype is not None for pair in terms(side)]
+
+
+def in_any_layout(call: Call, problem: Problem) -> Problem:
+    """With every copy that the operands could need, whatever their strides are and whichever tokens are ignored."""
+    probabilities, by_class = (
+        call.targets.probabilities,
+        (call.student.bias, call.teacher.bias, call.targets.class_weights),
+    )
+    return problem._replace(
+        copied=max([dtype.itemsize + hidden.dtype.itemsize for hidden, _, dtype in operands_of(call)]),
+        cast=problem.cast if problem.epilogue else problem.hidden + problem.teacher_hidden,
+        copied_target=0 if probabilities is None else 2 * probabilities.dtype.itemsize,
+        copied_by_class=sum([each.dtype.itemsize for each in by_class if each is not None]),
+    )
+
+
+def as_laid_out(call: Call, problem: Problem, tokens: Tokens) -> Problem:
+    """With the copies that these very operands need."""
+    operands, probabilities, copied = operands_of(call), call.targets.probabilities, 0
+    if any(tokens.is_copied(hidden, dtype) for hidden, _, dtype in operands):
+        copied = max(dtype.itemsize + (x.dtype != dtype or x.dim() > 2) * x.itemsize for x, _, dtype in operands)
+    if call.request.max_workspace_bytes is None:  # the other copies matter only to a bound
+        return problem._replace(copied=copied)
+    problem = in_any_layout(call, problem)._replace(copied=copied)
+    if not problem.epilogue:
+        problem = problem._replace(cast=sum(w.shape[1] for _, w, dtype in operands if needs_copy(w, dtype)))
+    return problem._replace(copied_target=0) if probabilities is None or has_readable_tiles(probabilities) else problem
+
+
+def least_budget(call: Call, problem: Problem) -> int:
+    """What is enough for any call of these shapes and options: on either route, compiled or not, for any labels."""
+    problem = problem._replace(tokens=problem.all_tokens)
+    routes = [problem._replace(epilogue=epilogue) for epilogue in {False, suits_epilogue(call)}]
+    return max(planner.least_workspace(in_any_layout(call, route)) for route in routes)
+
+
 def plan_of(call: Call, needed: Needed, tokens: Tokens, place: Place, strategy: str | None) -> Plan:
     request, problem, hidden = call.request, problem_of(call, needed), call.student.hidden
-    sides = [(call.student, request.dtype), (call.teacher, request.teacher_dtype)][: 1 + (problem.teacher_hidden > 0)]
-    operands = [(each, dtype) for side, dtype in sides for each, _ in terms(side)]
-    copied = max(dtype.itemsize + (x.dtype != dtype or x.dim() > 2) * x.itemsize for x, dtype in operands)  # type: ignore[union-attr]
-    if request.process_group is None and not any(tokens.is_copied(*each) for each in operands):  # type: ignore[arg-type]
-        copied = 0
-    widens = any(dtype.itemsize < 4 and not library_widens(hidden.device, dtype) for _, dtype in sides)  # type: ignore[union-attr]
+    budget, counted = request.max_workspace_bytes, planner.rounded_up(tokens.count)
+    dtypes = request.dtype, request.teacher_dtype
+    widens = any(dtype and dtype.itemsize < 4 and not library_widens(hidden.device, dtype) for dtype in dtypes)
     problem = problem._replace(
-        tokens=planner.rounded_up(tokens.count), classes=place.widest, epilogue=bool(place.epilogue), copied=copied,
+        tokens=counted,
+        # Only a bound needs the ignored tokens' few bytes. Without them, more batches share a cached plan.
+        all_tokens=counted if budget is None else planner.rounded_up(tokens.all),
+        classes=place.widest,
+        epilogue=bool(place.epilogue),
         widening=WIDENING_BLOCK[hidden.is_cpu] if widens or (problem.fp8 and hidden.is_cpu) else 0,
         ranks=shards.ranks_in(request.process_group),
-    )  # fmt: skip
+    )
+    if budget is not None:
+        planner.check_budget(budget, least_budget(call, problem))
+    # Strides may differ between ranks, and plans must not.
+    if request.process_group is None:
+        problem = as_laid_out(call, problem, tokens)
+    elif budget is not None:
+        problem = in_any_layout(call, problem)
     if strategy == "keep" and request.strategy is not None and not place.epilogue:  # it was traced for the epilogue
         strategy = "recompute"
-    return planner.choose_plan(problem, request.max_workspace_bytes, strategy)
+    return planner.choose_plan(problem, budget, strategy)
 
 
 @constant_when_compiling
-def constant_strategy(budget: int | None, group: str | None, on_cpu: bool, *fields: Any) -> str:
-    problem = Problem(*fields)._replace(ranks=shards.ranks_in(group))
-    problem = problem._replace(tokens=planner.rounded_up(problem.tokens), may_keep=problem.epilogue and budget is None)
-    if budget is None:
-        return planner.choose_plan(problem._replace(classes=NOMINAL_SHARD) if group else problem, None).strategy
-    # It has to fit on whichever route is taken, however the operands lie.
-    worst = problem._replace(epilogue=False, copied=8, widening=WIDENING_BLOCK[on_cpu])
-    if group is not None or budget < planner.least_workspace(worst):
-        return "recompute"
-    return planner.choose_plan(worst, budget).strategy
+def default_strategy(group: str | None, *fields: int | str) -> str:
+    problem = Problem._make(fields)
+    problem = problem._replace(may_keep=problem.epilogue, ranks=shards.ranks_in(group))
+    return planner.choose_plan(problem._replace(classes=NOMINAL_SHARD) if group else problem, None).strategy
+
+
+@constant_when_compiling
+def budget_for_ahead(*fields: int | str) -> int | None:
+    return planner.budget_for_ahead(Problem._make(fields))
+
+
+def constants_of(problem: Problem) -> list[int | str]:
+    """Ties a compiled graph to these values. A flag that was worked out from a shape may be symbolic too."""
+    flags = [(1 if each else 0) if isinstance(each, bool | torch.SymBool) else each for each in problem]
+    return [each if isinstance(each, str) else operator.index(each) for each in flags]
 
 
 def traced_strategy(call: Call, needed: Needed) -> str:
+    """The strategy fixes the shapes of what forward saves, so it is chosen without any number that is left open."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
-    problem, budget = problem_of(call, needed), call.request.max_workspace_bytes
+    problem, budget, group = problem_of(call, needed), call.request.max_workspace_bytes, call.request.process_group
+    if budget is not None and group is not None:
+        return "recompute"
     if has_static_value(problem.tokens):
-        tokens = operator.index(problem.tokens)
+        tokens = planner.rounded_up(operator.index(problem.tokens))
     elif budget is None or problem.tokens <= MANY_TOKENS:
         tokens = MANY_TOKENS
     else:
         return "recompute"
-    fields = [
-        each if isinstance(each, str | bool) else operator.index(each)
-        for each in problem._replace(tokens=tokens, all_tokens=tokens)
-    ]
-    return constant_strategy(budget, call.request.process_group, call.student.hidden.is_cpu, *fields)
+    classes = problem.classes if has_static_value(problem.classes) else call.student.weight.shape[0]
+    problem = problem._replace(tokens=tokens, all_tokens=tokens, classes=classes)
+    if budget is None:
+        return default_strategy(group, *constants_of(problem))
+    # It has to fit on whichever route is taken, however the operands lie.
+    widening = WIDENING_BLOCK[int(call.student.hidden.is_cpu)]
+    problem = problem._replace(epilogue=False, may_keep=False, widening=widening)
+    enough = budget_for_ahead(*constants_of(in_any_layout(call, problem)))
+    return "ahead" if enough is not None and budget >= enough else "recompute"

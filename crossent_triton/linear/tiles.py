@@ -12,7 +12,7 @@ from ..kernels.arguments import Batch, PerToken, Upstream
 from . import fp8, precision
 from .plans import SLICE_CLASSES, SMALLEST_CHUNK, Plan, Tile, padded
 from .precision import spans
-from .tokens import Tokens
+from .tokens import Tokens, tile_of
 
 Fields = TypeVar("Fields", PerToken, Upstream)
 
@@ -54,6 +54,16 @@ def terms(head: Head) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
+def needs_copy(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a matmul in `dtype` cannot read a head where it lies. The library reads by rows or by columns."""
+    if weight.dtype != dtype:
+        return True
+    if weight.is_contiguous():
+        return False
+    (classes, size), (class_stride, stride) = weight.shape, weight.stride()
+    return not ((stride == 1 and class_stride >= size) or (class_stride == 1 and stride >= classes))
+
+
 class Tiles:
     """`rows` and `columns` are always a tile's, among the counted tokens and this shard's `classes`."""
 
@@ -74,7 +84,8 @@ class Tiles:
         weight, bias, adapter = (
             None if x is None else x[: self.classes] for x in (head.weight, head.bias, head.adapter_weight)
         )
-        weight = weight.to(dtype) if self.plan.casts_once else weight  # type: ignore[union-attr]
+        if self.plan.casts_once and needs_copy(weight, dtype):  # type: ignore[arg-type]
+            weight = weight.to(dtype, copy=True)  # type: ignore[union-attr]
         return head._replace(weight=weight, bias=None if bias is None else bias.contiguous(), adapter_weight=adapter)
 
     def row_spans(self) -> Iterator[slice]:
@@ -100,8 +111,8 @@ class Tiles:
         columns, targets = columns or slice(0, self.classes), self.tokens.targets
         per_token = {name: getattr(targets, name) for name in ("labels", "token_weights", "temperatures")}
         targets = targets._replace(**{name: each[rows] for name, each in per_token.items() if each is not None})
-        if targets.probabilities is not None:
-            targets = targets._replace(probabilities=targets.probabilities[rows, columns])
+        if targets.probabilities is not None and logits is not None:  # they are read only beside logits
+            targets = targets._replace(probabilities=tile_of(targets.probabilities, rows, columns))
         if targets.class_weights is not None:
             targets = targets._replace(class_weights=targets.class_weights[columns])
         return batch_of(targets, logits, teacher, self.place.first_class + columns.start, self.place.vocabulary)
@@ -121,7 +132,7 @@ class Tiles:
         if out is None:
             out = self.new_tile(self.call.request.logits_dtype, len(head.hidden), columns.stop - columns.start)  # type: ignore[arg-type]
         for index, (hidden, weight) in enumerate(terms(head)):
-            for part, within in self.slices(columns, weight.dtype != hidden.dtype):
+            for part, within in self.slices(columns, needs_copy(weight, hidden.dtype)):
                 tile = out[:, within]
                 plus = tile if index else None if head.bias is None else head.bias[part].to(out.dtype)
                 precision.matmul(tile, hidden, weight[part].to(hidden.dtype).t(), plus, self.side)
@@ -147,7 +158,7 @@ class Tiles:
                     matrix, factor, exact, first_class, hidden, weight[columns], dhidden, dweight, adds, self.side
                 )
             else:
-                for part, within in self.slices(columns, weight.dtype != self.dtype) if dhidden is not None else ():
+                for part, within in self.slices(columns, needs_copy(weight, self.dtype)) if dhidden is not None else ():
                     plus = dhidden if part.start else None
                     precision.matmul(dhidden, matrix[:, within], weight[part].to(self.dtype), plus, self.side)
                 if dweight is not None:

@@ -13,6 +13,30 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def gathered_rows(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor.flatten(0, -2)[index]`, without the copy of the whole that flattening may need."""
+    if tensor.dim() == 2:
+        return tensor.index_select(0, index)
+    # Not by `unravel_index`, which copies the shape to the device and so waits for it.
+    coordinates: list[Tensor] = []
+    for size in reversed(tensor.shape[1:-1]):
+        coordinates.insert(0, index % size)
+        index = index // size
+    return tensor[(index, *coordinates)]
+
+
+def has_readable_tiles(probabilities: Tensor) -> bool:
+    """Whether the row maths can read a tile of a probability target where it lies."""
+    return probabilities.dim() == 2 and probabilities.stride(1) == 1
+
+
+def tile_of(probabilities: Tensor, rows: slice, columns: slice) -> Tensor:
+    if has_readable_tiles(probabilities):
+        return probabilities[rows, columns]
+    index = torch.arange(rows.start, rows.stop, device=probabilities.device)
+    return gathered_rows(probabilities[..., columns], index).contiguous()
+
+
 class Tokens:
     """`order` lists the counted tokens, or is None if all are taken. `masked` says that some may be ignored."""
 
@@ -50,16 +74,15 @@ class Tokens:
         return not in_place or self.order is not None or self.counted is not None
 
     def chunk(self, hidden: Tensor | None, rows: slice, dtype: torch.dtype) -> Any:
-        """Contiguous and aligned rows of [tokens, H] or [outer, inner, H], which is never copied whole."""
+        """Contiguous and aligned rows of [..., H], which is never copied whole."""
         if hidden is None or not self.is_copied(hidden, dtype):
             return None if hidden is None else hidden[rows]
-        index = torch.arange(rows.start, rows.stop, device=hidden.device) if self.order is None else self.order[rows]
-        if hidden.dim() == 3:
-            chunk = hidden[index // hidden.shape[1], index % hidden.shape[1]]
-        elif self.order is None:
-            chunk = hidden[rows].to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if self.order is not None:
+            chunk = gathered_rows(hidden, self.order[rows])
+        elif hidden.dim() > 2:
+            chunk = gathered_rows(hidden, torch.arange(rows.start, rows.stop, device=hidden.device))
         else:
-            chunk = hidden.index_select(0, index)
+            chunk = hidden[rows].to(dtype, copy=True, memory_format=torch.contiguous_format)
         if self.counted is not None:  # an ignored token's NaN, times its zero gradient, would reach the weights
             chunk.masked_fill_(~self.counted[rows, None], 0)
         return chunk.to(dtype).contiguous().flatten().view(chunk.shape)

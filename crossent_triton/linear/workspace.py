@@ -13,7 +13,7 @@ def held_bytes(p: Problem, strategy: str, casts_once: bool) -> int:
     """What lasts from forward to the end of backward."""
     # Labels, indices, records, results and upstream gradients; the copies of a collective; PyTorch's temporaries.
     words = 32 + 2 * p.record_words * (1 + p.ranks * (p.ranks > 1)) + 32 * p.picks + 64 * (p.plain or p.picks > 0)
-    total = 8192 + p.all_tokens * word(p) * words + casts_once * p.classes * p.cast * p.itemsize
+    total = 8192 + p.all_tokens * word(p) * words + p.classes * (p.copied_by_class + casts_once * p.cast * p.itemsize)
     if strategy == "keep":
         total += p.tokens * padded(p.classes) * (p.itemsize if p.epilogue else p.logits_itemsize)
     if strategy == "ahead":
@@ -32,7 +32,7 @@ def operand_bytes(p: Problem, tile: Tile, casts_once: bool) -> int:
 
 def library_bytes(p: Problem, tile: Tile, logits: bool, gradient: bool) -> int:
     rows, columns = tile.rows, padded(tile.columns)
-    each = logits * p.logits_itemsize * (1 + (p.teacher_hidden > 0))
+    each = logits * p.logits_itemsize * (1 + (p.teacher_hidden > 0)) + p.copied_target
     each += gradient * p.itemsize * (p.itemsize != p.logits_itemsize or not logits)
     # The board, or the records of tiles that wait to be merged; the bias.
     total = rows * columns * each + rows * (columns // 1024 + 18) * p.record_words * word(p) + columns * 2 * word(p)

@@ -18,7 +18,9 @@ from ..kernels.features import Features
 # torch.distributed.ProcessGroup, which builds without distributed support lack.
 Group = Any
 ERRORS = (ValueError, TypeError, IndexError, NotImplementedError)
-MESSAGE_WORDS = 48
+MESSAGE_WORDS = 47
+# Two large odd numbers, whose products spread a difference over all 64 bits.
+MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
 class Greeting(NamedTuple):
@@ -29,16 +31,18 @@ class Greeting(NamedTuple):
     start: Any = -1  # as given, if it was
     able: Any = 1  # whether this rank can take the faster route
     tokens: Any = 0
-    options: Any = 0  # checksums
-    needs: Any = 0
+    needs: Any = 0  # this and the rest are checksums
+    options: Any = 0
     labels: Any = 0
+    factors: Any = 0
 
 
 DISAGREEMENTS = {
     "tokens": "every rank of process_group must pass the same tokens, but their numbers differ",
-    "options": "every rank of process_group must pass the same options and dtypes",
     "needs": "the same tensors must require a gradient on every rank of process_group: freeze all shards or none",
-    "labels": "every rank of process_group must pass the same target, as global class indices",
+    "options": "every rank of process_group must pass the same options, dtypes and hidden sizes",
+    "labels": "every rank of process_group must pass the same target, mask and support, as global class indices",
+    "factors": "every rank of process_group must pass the same token_weight, temperature, normalizer and scales",
 }
 MISPLACED = "the shards overlap or leave a gap: vocab_start must be the number of classes before this rank's first"
 
@@ -100,18 +104,58 @@ def checksum(*values: Any) -> int:
     return zlib.crc32(repr([None if isinstance(each, Tensor) else each for each in values]).encode())
 
 
-def locate(call: Call, width: int, tokens: int, like: Tensor, wait: bool, needs: Any = (), able: bool = True) -> Shard:
-    """This rank's place among the shards. Unless it may `wait`, a GPU refuses by a device-side assert."""
+def device_checksum(tensors: list[Tensor | None]) -> Tensor | int:
+    """Of the bits of some tensors, in order. It stays on their device, so the host does not wait."""
+    present = [each.flatten() for each in tensors if each is not None]
+    if not present:
+        return 0
+    words = torch.cat(
+        [each.double().view(torch.int64) if each.is_floating_point() else each for each in present]
+    ).long()
+    words.add_(torch.arange(len(words), device=words.device), alpha=MIXERS[0])
+    # In a sum that is linear in the words, a change to one can make up for a change to another.
+    for mixer in MIXERS:
+        words.mul_(mixer).bitwise_xor_(words >> 32)
+    return words.sum()
+
+
+def factors_of(call: Call) -> list[Tensor | None]:
+    """The tensors that scale the logits or the losses, without whatever the ignored tokens hold."""
+    targets = call.targets
+    per_token = [each for each in (targets.token_weights, targets.temperatures) if each is not None]
+    per_token = [each.where(targets.labels.long() != call.objective.ignore_index, 0) for each in per_token]
+    left_open = [each for each in call.objective if isinstance(each, Tensor)]  # by the compiler
+    return [*per_token, targets.normalizer, *left_open]
+
+
+def locate(
+    call: Call,
+    width: int,
+    tokens: int,
+    like: Tensor,
+    wait: bool,
+    needs: tuple[bool, ...] = (),
+    able: bool = True,
+    problem: tuple[int | str, ...] = (),
+) -> Shard:
+    """This rank's place among the shards. Unless it may `wait`, a GPU refuses by a device-side assert.
+
+    After it the ranks hold the same targets, so a check of their values fails on all ranks or on none.
+    """
     request, targets, group = call.request, call.targets, group_named(str(call.request.process_group))
-    labels: Any = 0
-    if targets.labels is not None:
-        labels = (targets.labels * torch.arange(1, 2 * tokens, 2, device=like.device)).sum() if tokens else 0
     shapes = [None if each is None else each.dim() for each in targets], getattr(targets.picks, "shape", None)
-    options = checksum(*call.objective, *request._replace(vocab_start=None, process_group=None), like.dtype, shapes)
-    start = -1 if request.vocab_start is None else request.vocab_start
-    greetings = exchanged(
-        Greeting(0, width, start, able, tokens, options, checksum(*needs), labels), group, like.device
+    shared = request._replace(vocab_start=None, process_group=None)
+    own = Greeting(
+        width=width,
+        start=-1 if request.vocab_start is None else request.vocab_start,
+        able=able,
+        tokens=tokens,
+        needs=checksum(*needs),
+        options=checksum(*call.objective, *shared, like.dtype, shapes, *problem),
+        labels=device_checksum([targets.labels, targets.picks]),
+        factors=device_checksum(factors_of(call)),
     )
+    greetings = exchanged(own, group, like.device)
     if wait or greetings.is_cpu:
         raise_first_error(greetings := greetings.cpu())
     every = Greeting(*greetings[:, :-MESSAGE_WORDS].unbind(1))

@@ -1,5 +1,7 @@
 """What PyTorch's profiler can count on any machine: matmul flops, peak memory, copies and host reads."""
 
+import functools
+import gc
 import re
 
 import pytest
@@ -9,12 +11,32 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import crossent_triton as ct
 from bench.measure import peak_bytes
-from crossent_triton.linear import routes
+from crossent_triton.linear import planner, routes
 
+from ..conftest import INTERPRETED
 from ..oracle import DEVICE, labels, leaf, randn
 
 pytestmark = pytest.mark.host
 H, V = 64, 1003
+
+
+@pytest.fixture(autouse=True)
+def without_the_interpreters_garbage(monkeypatch):
+    """The interpreter leaves a launch's tensors in reference cycles, which add to a peak until collected."""
+    if INTERPRETED:
+        from triton.runtime.interpreter import GridExecutor
+
+        launch = GridExecutor.__call__
+
+        def launch_and_collect(*arguments, **options):
+            gc.disable()  # so that the cycles stay in the youngest generation, which is quick to collect
+            try:
+                launch(*arguments, **options)
+            finally:
+                gc.collect(0)
+                gc.enable()
+
+        monkeypatch.setattr(GridExecutor, "__call__", launch_and_collect)
 
 
 def events_of(call, **options):
@@ -117,10 +139,14 @@ def test_the_epilogues_flops_are_counted_also_on_fake_tensors(launches):
     assert counter.get_total_flops() == 6 * 8192 * 4096 * 128256
 
 
-def least_budget(**case):
+def minimum_in_the_error(step):
     with pytest.raises(ValueError, match="at least") as error:
-        linear_step(**case, max_workspace_bytes=1)()
+        step()
     return int(re.search(r"at least (\d+)", str(error.value))[1])
+
+
+def least_budget(**case):
+    return minimum_in_the_error(linear_step(**case, max_workspace_bytes=1))
 
 
 @pytest.mark.parametrize("multiple", [1, 4, 30])
@@ -146,6 +172,79 @@ def test_the_budget_is_held(case, multiple, backend):
         if DEVICE == "cuda":
             step()  # cuBLAS takes its own workspace once
         assert peak_bytes(step) <= budget + step.allowance
+
+
+def sliced_tokens(*shape):
+    """Of which no two dimensions of tokens can be flattened without a copy."""
+    return randn(*[size + 1 for size in shape[:-1]], shape[-1])[(slice(1, None),) * (len(shape) - 1)]
+
+
+# Each is several times the budget, or would make something that is.
+LARGE_ARGUMENTS = {
+    "padded head": lambda: {"linear_weight": randn(32000, H), "vocab_size": V},
+    "sliced probabilities": lambda: {"target": sliced_tokens(4, 6, 30, V).abs_()},
+    "transposed probabilities": lambda: {"target": randn(V, 4, 6, 30).abs_().movedim(0, -1)},
+    "sliced hidden states": lambda: {"input": sliced_tokens(4, 6, 30, 2048), "linear_weight": randn(8, 2048)},
+    "strided head": lambda: {"input": randn(8, 256), "linear_weight": randn(8000, 512)[:, ::2]},
+    "strided vectors": lambda: {
+        "input": randn(1, 1),
+        "linear_weight": randn(200_000, 1),
+        "linear_bias": randn(400_000)[::2],
+        "weight": randn(400_000)[::2],
+    },
+}
+
+
+@pytest.mark.parametrize("case", LARGE_ARGUMENTS)
+def test_the_budget_is_held_however_the_arguments_lie(case, monkeypatch):
+    monkeypatch.setenv("CROSSENT_BACKEND", "torch" if INTERPRETED else "triton")  # it would take many small tiles
+    arguments = {"input": randn(4, 6, 30, H), "linear_weight": randn(V, H), **LARGE_ARGUMENTS[case]()}
+    hidden, head = arguments["input"].requires_grad_(), arguments["linear_weight"].requires_grad_()
+    arguments.setdefault("target", labels(hidden.shape[:-1], 8))
+
+    def step(budget):
+        torch.autograd.grad(ct.linear_cross_entropy(**arguments, max_workspace_bytes=budget), (hidden, head))
+
+    least = minimum_in_the_error(lambda: step(1))
+    for budget in (least * 5 // 4, least * 3):
+        step(budget)  # cuBLAS takes its own workspace once
+        allowance = 2 * hidden.nbytes + head.nbytes + 16384 * (DEVICE == "cuda")
+        assert peak_bytes(lambda budget=budget: step(budget)) <= budget + allowance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_the_minimum_depends_on_shapes_and_options_alone(tokens, dtype, backend):
+    def loss_of(hidden, head, target, budget):
+        return ct.linear_cross_entropy(hidden, head, target, max_workspace_bytes=budget)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True)
+    hidden, head, target = leaf(randn(tokens, H, dtype=dtype)), leaf(randn(70, H, dtype=dtype)), labels(tokens, 70)
+    least = minimum_in_the_error(lambda: loss_of(hidden, head, target, 1))
+    for function, *arguments in (
+        (loss_of, hidden, head, labels(tokens, 70, ignored=1 / tokens)),
+        (loss_of, hidden, head, labels(tokens, 70, ignored=0.7)),
+        (loss_of, hidden.t().contiguous().t(), head.t().contiguous().t(), target),
+        (compiled, hidden, head, target),
+    ):
+        function(*arguments, least).backward()
+        assert minimum_in_the_error(functools.partial(function, *arguments, least - 1)) == least
+
+
+@pytest.mark.parametrize("budget", [None, 2**24])
+def test_a_new_batch_length_finds_its_plan_in_the_cache(budget, monkeypatch):
+    monkeypatch.setenv("CROSSENT_BACKEND", "torch")
+    misses = []
+    for tokens in range(2050, 2060):
+        linear_step(tokens, ignored=0.25, hidden=8, classes=16, max_workspace_bytes=budget)()
+        misses.append((planner.choose_plan.cache_info().misses, planner.least_workspace.cache_info().misses))
+    assert misses[0] == misses[-1]
+
+
+def test_a_shift_past_the_end_allocates_nothing_of_its_size(monkeypatch):
+    monkeypatch.setenv("CROSSENT_BACKEND", "torch")
+    assert peak_bytes(linear_step(16, shift=50_000_000)) == peak_bytes(linear_step(16, shift=16))
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import crossent_triton as ct
 from bench.measure import peak_bytes
+from crossent_triton.linear import planner
 
 from .. import oracle
 from ..linear.plans import force
@@ -250,6 +251,9 @@ def disagreements():
         ({"target": torch.tensor([0, -1])}, IndexError, "out of bounds"),
         ({"target": torch.tensor([0, (3, 99)[rank]])}, ValueError, "same target"),
         ({"target": torch.tensor([0, (3, -100)[rank]])}, ValueError, "same target"),
+        ({"target": torch.tensor(([3, 0], [0, 1])[rank])}, ValueError, "same target"),
+        ({"token_weight": torch.tensor([1.0, 1 + rank])}, ValueError, "same token_weight"),
+        ({"normalizer": torch.tensor(1 + rank)}, ValueError, "normalizer"),
         ({"vocab_start": 0}, ValueError, "overlap"),
         ({"vocab_start": 3 * rank}, ValueError, "overlap"),
         ({"vocab_start": 6 * rank}, ValueError, "gap"),
@@ -264,12 +268,50 @@ def disagreements():
             ct.cross_entropy(hidden @ head.t(), **arguments)
         with pytest.raises(error, match=message):
             ct.linear_cross_entropy(hidden, head, **arguments)
+    for change, error, message in [
+        ({"target": torch.tensor([[0, 1], [3, (4, 99)[rank]]])}, ValueError, "same target"),
+        ({"target": torch.tensor([[0, 1], [3, 99]])}, IndexError, "out of bounds"),
+        ({"support": torch.tensor([[0, 1], [3, (4, -2)[rank]]])}, ValueError, "same target, mask and support"),
+        ({"temperature": torch.tensor([1.0, rank])}, ValueError, "same token_weight, temperature"),
+        ({"temperature": torch.tensor([1.0, 0.0])}, ValueError, "temperature must be positive"),
+    ]:
+        arguments = {"target": good, "process_group": dist.group.WORLD, **change}
+        with pytest.raises(error, match=message):
+            ct.token_stats(hidden @ head.t(), **arguments)
+        with pytest.raises(error, match=message):
+            ct.linear_token_stats(hidden, head, **arguments)
+    with pytest.raises(ValueError, match="hidden sizes"):
+        ct.linear_cross_entropy(hidden[:, rank:], head[:, rank:], good, process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="dtypes"), torch.autocast(DEVICE, torch.bfloat16):
+        ct.linear_cross_entropy(hidden, (head, head.bfloat16())[rank], good, process_group=dist.group.WORLD)
     with pytest.raises(ValueError, match="freeze all shards or none"):
         ct.linear_cross_entropy(leaf(hidden), head.requires_grad_(rank == 0), good, process_group=dist.group.WORLD)
     with pytest.raises(ValueError, match="same tokens"):
         ct.cross_entropy(randn(1 + rank, 5), good[: 1 + rank], process_group=dist.group.WORLD)
     torch.manual_seed(0)
     check_logits([5, 5])
+
+
+def harmless_differences():
+    """Strides, integer dtypes and what ignored tokens hold may differ. The ranks cut the same tiles all the same."""
+    mine, first = shard([40, 40]), dist.get_rank() == 0
+    hidden, head, target, weights = randn(2, 129, 64, scale=0.3), randn(80, 64), labels((2, 128), 80), randn(2, 128)
+    target[0, 0], weights[0, 0] = -100, dist.get_rank()
+    hidden = hidden[:, 1:]
+    expected = oracle.linear_cross_entropy(hidden.double(), head.double(), target, token_weight=weights)
+    arguments = (
+        (hidden.contiguous(), head[mine], target) if first else (hidden, head[mine].t().contiguous().t(), target.int())
+    )
+    choose_plan, problems = planner.choose_plan, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            planner, "choose_plan", lambda problem, *rest: problems.append(problem) or choose_plan(problem, *rest)
+        )
+        for budget in (None, 400_000):
+            options = {"token_weight": weights, "max_workspace_bytes": budget, "process_group": dist.group.WORLD}
+            oracle.assert_value(ct.linear_cross_entropy(*arguments, **options), expected)
+    dist.all_gather_object(everyones := [None, None], problems)
+    assert len(problems) == 2 and everyones[0] == everyones[1]
 
 
 def compiled():
