@@ -26,6 +26,20 @@ SCORES = len(Scores._fields)
 NONE = (0,) * 5
 
 
+class Integers(NamedTuple):
+    """The options that are arguments of their own to a custom operator, so that the compiler can leave them open."""
+
+    ignore_index: int
+    shift: int
+    vocab_start: int | None
+    vocab_size: int | None
+    max_workspace_bytes: int | None
+
+
+# How many arguments follow a custom operator's tensors: the integers, and all other options as one string.
+SETTINGS = len(Integers._fields) + 1
+
+
 class Definition(NamedTuple):
     name: str
     side: Any  # the record of the student and of the teacher
@@ -75,8 +89,9 @@ def symbolic_numbers(objective: Objective, like: Tensor) -> list[Tensor | None]:
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
     one = torch.ones((), dtype=accumulator_dtype(like), device=like.device)
-    is_open = (isinstance(each, Tensor) or not (each is None or has_static_value(each)) for each in objective)
-    return [(one * value).to(one.dtype) if open else None for value, open in zip(objective, is_open, strict=True)]
+    numbers = objective._replace(ignore_index=0)  # which is among the `Integers`
+    is_open = (isinstance(each, Tensor) or not (each is None or has_static_value(each)) for each in numbers)
+    return [(one * value).to(one.dtype) if open else None for value, open in zip(numbers, is_open, strict=True)]
 
 
 class Operator:
@@ -91,6 +106,7 @@ class Operator:
 
         def register(name: str, run: Callable[..., Flat], tensors: list[str], outputs: int) -> Any:
             arguments = "".join(f"Tensor? {each}, " for each in tensors)
+            arguments += "".join(f"SymInt? {each}, " for each in Integers._fields)
             schema = f"({arguments}str settings) -> ({', '.join(['Tensor'] * outputs)})"
             real, fake = (lambda *flat: run(False, *flat)), (lambda *flat: run(True, *flat))
             op = torch.library.custom_op(f"crossent_triton::{name}", real, mutates_args=(), schema=schema, tags=tags)
@@ -110,15 +126,20 @@ class Operator:
     def unflattened(self, flat: Flat) -> tuple[Call, Needed, Flat]:
         """From a custom operator's arguments. Also returns the tensors that follow those of the call."""
         objective, request, needed = decoded(flat[-1])
-        tensors, numbers, rest = cut(flat[:-1], self.input_count, len(objective))
+        tensors, numbers, rest = cut(flat[:-SETTINGS], self.input_count, len(objective))
         objective = Objective(
             *[fixed if open is None else open for fixed, open in zip(objective, numbers, strict=True)]
         )
-        return self.call_of(tensors, objective, request), needed, rest
+        integers = Integers(*flat[-SETTINGS:-1])._asdict()
+        objective = objective._replace(ignore_index=integers.pop("ignore_index"))
+        return self.call_of(tensors, objective, request._replace(**integers)), needed, rest
 
     def flattened(self, call: Call, needed: Needed, numbers: Flat, *rest: Any) -> Flat:
-        fixed = [value if open is None else None for value, open in zip(call.objective, numbers, strict=True)]
-        return *call.student, *call.targets, *call.teacher, *numbers, *rest, encoded(*fixed, *call.request, *needed)
+        objective = [value if open is None else None for value, open in zip(call.objective, numbers, strict=True)]
+        options = dict(zip((*Objective._fields, *Request._fields), (*objective, *call.request), strict=True))
+        integers = [options[name] for name in Integers._fields]
+        fixed = [None if name in Integers._fields else value for name, value in options.items()]
+        return *call.student, *call.targets, *call.teacher, *numbers, *rest, *integers, encoded(*fixed, *needed)
 
     def run_forward(self, fake: bool, *flat: Any) -> Flat:
         call, needed, _ = self.unflattened(flat)
@@ -160,20 +181,20 @@ class Operator:
 
     def traced_context(self, ctx: Any, inputs: Flat, output: Flat) -> None:
         call, _, _ = self.unflattened(inputs)
-        ctx.settings = inputs[-1]
-        ctx.save_for_backward(*inputs[:-1], *emptied(output[SCORES:]))
+        ctx.settings = inputs[-SETTINGS:]
+        ctx.save_for_backward(*saving.savable(inputs[:-SETTINGS]), *emptied(output[SCORES:]))
         differentiable = differentiable_fields(call.request)
         ctx.mark_non_differentiable(*[each for i, each in enumerate(output) if i not in differentiable])
         ctx.set_materialize_grads(False)
 
     def traced_backward(self, ctx: Any, *arriving: Tensor | None) -> Flat:
-        call, _, state = self.unflattened((*ctx.saved_tensors, ctx.settings))
+        call, _, state = self.unflattened((*ctx.saved_tensors, *ctx.settings))
         differentiable = differentiable_fields(call.request)
         # A tracing compiler also sends gradients for the outputs that stand for None.
         dscores = emptied([arriving[i] if i in differentiable else None for i in range(SCORES)])
         needed = ctx.needs_input_grad[: self.side_length + 1]
         gradients = self.gradients(call, self.definition.state(*state), Scores(*dscores), needed, eager=False)
-        return *gradients, *self.no_gradients, *[None] * len(Objective._fields), None
+        return *gradients, *self.no_gradients, *[None] * (len(Objective._fields) + SETTINGS)
 
     def gradients(self, call: Call, state: Any, dscores: Scores, needed: Needed, eager: bool) -> Flat:
         if torch.is_grad_enabled():

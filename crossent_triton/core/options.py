@@ -69,7 +69,9 @@ def integer(low: float, meaning: str) -> Check:
             value = int(value)
         if isinstance(value, float) or not (isinstance(value, int) or hasattr(value, "__index__")):
             raise TypeError(f"{name} must be {meaning}, got {value!r}")
-        if not low <= (value := int(operator.index(value))) < 2**63:
+        if type(value) not in (int, torch.SymInt):  # `index` would tie a compiled graph to one value
+            value = int(operator.index(value))
+        if not low <= value < 2**63:
             raise ValueError(f"{name} must be {meaning}, got {value}")
         return value
 
@@ -105,9 +107,9 @@ def group_name(name: str, group: Any) -> str:
     return str(group.group_name)
 
 
-def byte_count(name: str, value: Any) -> int:
+def byte_count(name: str, value: Any) -> Any:
     whole = int(value) if isinstance(value, float) and 1 <= value < 2**63 else value
-    return int(integer(1, "a positive number of bytes, such as 2**30, or None for the default")(name, whole))
+    return integer(1, "a positive number of bytes, such as 2**30, or None for the default")(name, whole)
 
 
 positive = number(SMALLEST, LARGEST, "a positive number, from 1e-30 to 1e30")

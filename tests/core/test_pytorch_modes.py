@@ -106,6 +106,70 @@ def test_compiled_equals_eager_and_does_not_recompile(loss_of, launches):
 
 
 @pytest.mark.host
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("shift", [2, 1, 3, 7, 50_000_000]),
+        ("vocab_size", [200, 128, V]),
+        ("ignore_index", [-100, 0, 1, 2**40]),
+        ("max_workspace_bytes", [300_000, 2**20, 2**23]),
+    ],
+)
+def test_an_integer_option_changes_without_recompiling(name, values, launches):
+    def loss_of(hidden, head, target, value):
+        return ct.linear_cross_entropy(hidden, head, target, reduction="sum", **{name: value})
+
+    arguments, compiled = (*inputs()[:2], labels(8, 3)), torch.compile(loss_of, fullgraph=True, dynamic=True)
+    for value in values:
+        with torch.compiler.set_stance("default" if value == values[0] else "fail_on_recompile"):
+            assert_same(step(compiled, *arguments, value), step(loss_of, *arguments, value))
+
+
+@pytest.mark.host
+def test_a_compiled_head_with_an_ample_budget_does_no_spare_matmul(launches):
+    def loss_of(hidden, head, target, budget):
+        return ct.linear_cross_entropy(hidden, head, target, max_workspace_bytes=budget)
+
+    compiled, matmuls = torch.compile(loss_of, backend="aot_eager", fullgraph=True, dynamic=True), []
+    for budget in (2**22, 2**33):
+        step(compiled, *inputs(), budget)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
+            step(compiled, *inputs(), budget)
+        flops = sum(event.flops for event in profile.events() if event.name in ("aten::mm", "aten::addmm"))
+        matmuls.append(flops / (2 * 6 * H * V))
+    assert matmuls == [4, 3]
+
+
+@pytest.mark.host
+def test_a_compiled_bf16_head_whose_width_is_not_aligned(launches):
+    arguments = randn(8, 12, dtype=torch.bfloat16), randn(V, 12, dtype=torch.bfloat16), labels(8, V, 0.25)
+    compiled = torch.compile(ct.linear_cross_entropy, backend="aot_eager", fullgraph=True, dynamic=True)
+    exact = step(oracle.linear_cross_entropy, arguments[0].double(), arguments[1].double(), arguments[2])
+    assert all(oracle.relative_error(*pair) < 5e-3 for pair in zip(step(compiled, *arguments), exact, strict=True))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["divergence", "linear_divergence"])
+def test_a_teacher_from_inference_mode_under_checkpointing_and_dispatch_modes(name, launches):
+    def loss_of(hidden, head, teacher):
+        if name == "divergence":
+            return ct.divergence(hidden @ head.t(), teacher)
+        return ct.linear_divergence(hidden, head, teacher[:, :H], teacher.t()[:, :1].expand(V, H))
+
+    hidden, head, teacher = *inputs()[:2], randn(8, V)
+    expected = step(loss_of, hidden, head, teacher)
+    with torch.inference_mode():
+        teacher = teacher.clone()
+    with Calls():
+        assert_same(step(loss_of, hidden, head, teacher), expected)
+
+    def checkpointed(hidden, head):
+        return torch.utils.checkpoint.checkpoint(lambda h, w: loss_of(h, w, teacher), hidden, head, use_reentrant=False)
+
+    assert_same(step(checkpointed, hidden, head), expected)
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("name", ["cross_entropy", "token_stats", "binary", "linear"])
 def test_compiled_plain_path(name, monkeypatch):
     monkeypatch.setenv("CROSSENT_BACKEND", "torch")
