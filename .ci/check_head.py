@@ -58,7 +58,7 @@ def check_machine_code(compiled: list[Any]) -> None:
                 with pytest.MonkeyPatch.context() as patch:
                     force(patch, "recompute", columns=512)
                     ct.linear_token_stats(*operands, torch.zeros(2).long(), **options).log_probs.sum().backward()
-            for kernel in {each.hash: each for each in compiled if each.name == "head_kernel"}.values():
+            for kernel in {each.hash: each for each in compiled}.values():
                 ptx, (registers, stack) = kernel.asm["ptx"], registers_and_stack(kernel)
                 found = (
                     ptx.count("wgmma.mma_async"),
@@ -138,5 +138,5 @@ def check_real_shapes() -> None:
 
 
 if __name__ == "__main__":
-    check_machine_code(compile_only(GPUTarget("cuda", 90, 32)))
+    check_machine_code(compile_only(GPUTarget("cuda", 90, 32), "head_kernel"))
     check_real_shapes()

@@ -17,8 +17,8 @@ from crossent_triton.kernels.triton_internals import Launcher
 from crossent_triton.linear import fp8
 
 
-def compile_only(target: GPUTarget) -> list[Any]:
-    """From now on a launch only adds its compiled kernel to the list."""
+def compile_only(target: GPUTarget, name: str | None = None) -> list[Any]:
+    """From now on a launch only adds its compiled kernel to the list. With a `name`, other kernels do nothing."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
@@ -28,9 +28,12 @@ def compile_only(target: GPUTarget) -> list[Any]:
         )
     )
     compiled: list[Any] = []
-    Launcher.__call__ = lambda self, programs, *arguments: compiled.append(
-        self.kernel.warmup(*arguments, grid=(programs,), **self.options)
-    )
+
+    def compile_launch(self: Launcher, programs: int, *arguments: Any) -> None:
+        if name in (None, self.kernel.__name__):
+            compiled.append(self.kernel.warmup(*arguments, grid=(programs,), **self.options))
+
+    Launcher.__call__ = compile_launch
     return compiled
 
 

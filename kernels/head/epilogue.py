@@ -12,7 +12,7 @@ import triton.language as tl
 from ..arguments import Array
 from ..maths.numerics import INF, INTERPRETED, load_or, rounded, widened
 from ..maths.objective import Token
-from ..maths.statistics import Block, empty_statistics, highest_in, replaced, softmax_terms, summed
+from ..maths.statistics import NO_COLUMN, Block, empty_statistics, replaced, softmax_terms, summed
 from ..maths.transform import exponential, flattened, squashed_in_pairs
 
 
@@ -64,6 +64,17 @@ def logits_of(z, bias, first, width, objective):
 
 
 @triton.jit
+def highest_of(z, inside, column):
+    """Each row's highest logit, and the first column that has it. As for torch.argmax, NaN is the highest."""
+    if INTERPRETED:  # whose minimum keeps NaN
+        z = tl.where(z == z, z, INF)
+    # One instruction makes NaN infinite and hides what is not a class. Comparisons for each would spill.
+    z = tl.minimum(z, tl.where(inside, INF, -INF))
+    highest = tl.max(z, 1, keep_dims=True)
+    return highest, tl.min(tl.where(z == highest, column, NO_COLUMN), 1, keep_dims=True)
+
+
+@triton.jit
 def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.constexpr):
     """The tile to store, and its statistics. Its columns begin at `first` of a slice, which begins at `offset`."""
     z, u, inside = logits_of(z, bias, first, width, objective)
@@ -74,16 +85,16 @@ def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.conste
         "peak",
         load_or(rows.peaks, token.index, token.present, INF),
     )
+    if F.argmax:  # first, so that the logits need no registers beside their exponentials
+        maxval, argmax = highest_of(z, inside, column)
+        s = replaced(replaced(s, "maxval", maxval), "argmax", argmax + first + offset)
     # Not one multiply-add: that would round `peak * gain`, by whole nats where either is large.
     e = exponential(u - s.peak, token.gain)
     # Not on `z`: a branch that may change the accumulator makes ptxas wait for every step of the matmul.
     if first + z.shape[1] > width:
         e = tl.where(inside, e, 0.0)
-    block = Block(tl.where(inside, z, -INF), z, tl.full(z.shape, 1.0, tl.float32), inside, column)
+    block = Block(z, z, tl.full(z.shape, 1.0, tl.float32), inside, column)
     s = summed(softmax_terms(s, block, u, e, token, F), s, 1, F.gathered)
-    if F.argmax:
-        maxval, argmax = highest_in((block,), False, True)
-        s = replaced(replaced(s, "maxval", maxval), "argmax", argmax + first + offset)
     if rows.factors is None:
         stored = flattened(tl.where(column == label, 0.0, e), u, objective.squash)
     else:

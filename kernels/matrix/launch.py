@@ -9,14 +9,16 @@ from ..tiling import ceil_div, ceil_power_of_2
 from ..triton_internals import launch
 from .kernels import cast_kernel, correct_kernel, extremes_kernel, scale_kernel
 
+# A program's elements, and the side of the square that it casts to fp8.
+GPU_BLOCK, GPU_SIDE = 2048, 128
 # The interpreter pays by the operation, not by the element.
-BLOCK, SIDE = (2**18, 512) if INTERPRETED.value else (2048, 128)
+BLOCK, SIDE = (2**18, 512) if INTERPRETED.value else (GPU_BLOCK, GPU_SIDE)
 
 
-def blocks_of(rows: int, columns: int, size: int = BLOCK) -> tuple[int, int, int]:
+def blocks_of(rows: int, columns: int) -> tuple[int, int, int]:
     """How many there are, and their height and width."""
-    width = min(ceil_power_of_2(columns), size // (1 if INTERPRETED.value else 4))
-    height = min(size // width, ceil_power_of_2(rows)) if INTERPRETED.value else size // width
+    width = min(ceil_power_of_2(columns), BLOCK // (1 if INTERPRETED.value else 4))
+    height = min(BLOCK // width, ceil_power_of_2(rows)) if INTERPRETED.value else BLOCK // width
     return ceil_div(rows, height) * ceil_div(columns, width), height, width
 
 

@@ -199,6 +199,18 @@ def test_ties_go_to_the_first_class():
     assert (linear_token_stats(hidden, head, target, argmax=True).argmax == 0).all()
 
 
+def test_argmax_takes_nan_for_the_highest_and_never_the_padding():
+    hidden, head, bias, target = bf16(tokens=(4,), ignored=0)
+
+    def argmax(bias):
+        return linear_token_stats(hidden, head, target, linear_bias=bias, argmax=True).argmax
+
+    logits = F.linear(hidden.double(), head.double(), (bias - 64).double())
+    assert logits.max() < 0 and torch.equal(argmax(bias - 64), logits.argmax(1))
+    assert (argmax(bias.index_fill(0, tensor([140, 190]), math.nan)) == 140).all()
+    assert (argmax(torch.full_like(bias, -math.inf)) == 0).all()
+
+
 def test_a_banned_label_and_nan_stay_in_their_rows():
     hidden, head, bias, _ = bf16(tokens=(4,))
     hidden[1, 2], bias[9] = math.nan, -math.inf
@@ -224,7 +236,7 @@ def test_log_probs_have_the_same_bits_in_any_batch(backend, monkeypatch):
     if backend == "plain":
         pytest.skip("the library picks its kernels by shape")
     hidden, head, bias, target = bf16(classes=700, ignored=0)
-    hidden[8] = head[target[8]] * -60  # its neighbours' tile is made again
+    hidden[8] = head[target[8]] * -60  # the guard makes this row again
 
     def log_probs(rows, gradient=False, **options):
         states = hidden[rows].requires_grad_(gradient)

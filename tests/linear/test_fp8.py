@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import linear_cross_entropy, linear_token_stats
-from crossent_triton.core import plain
-from crossent_triton.core.backend import kernels
 from crossent_triton.linear import precision
 
 from .. import oracle
@@ -61,17 +59,6 @@ def test_several_targets_stay_exact_and_backward_repeats(backend):
     assert all(map(torch.equal, first, torch.autograd.grad(log_probs, ours, upstream)))
     wanted = torch.autograd.grad(oracle.picked_log_probs(F.linear(*exact), target), exact, upstream.double())
     assert all(relative_error(a, b) < 0.02 for a, b in zip(first, wanted, strict=True))
-
-
-@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
-def test_the_kernel_rounds_as_pytorch_does(dtype, launches):
-    matrix = (randn(37, 300) * torch.logspace(-7, 1.5, 300, device=DEVICE)).bfloat16()
-    scales = randn(37).abs().clamp(max=1), randn(37).clamp(-1, 1)
-    ours, theirs = (backend.cast(matrix, dtype, *scales) for backend in (kernels("matrix"), plain.matrix))
-    torch.testing.assert_close(
-        [each.float() for each in ours[:2]], [each.float() for each in theirs[:2]], rtol=0, atol=0
-    )
-    torch.testing.assert_close(ours[2:], theirs[2:], rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture

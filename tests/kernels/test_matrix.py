@@ -1,0 +1,59 @@
+"""The passes over a head's matrices agree with PyTorch, on matrices that span several of a GPU's blocks."""
+
+import pytest
+import torch
+
+from crossent_triton.core import plain
+from crossent_triton.core.backend import kernels
+from crossent_triton.kernels.arguments import Corrections
+from crossent_triton.linear import precision
+
+from ..oracle import DEVICE, randn
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def both(launches, monkeypatch):
+    """The kernels, and the plain functions. The interpreter would otherwise take each matrix as one block."""
+    ours = kernels("matrix")
+    monkeypatch.setattr(ours, "INTERPRETED", triton.language.constexpr(False))
+    monkeypatch.setattr(ours, "BLOCK", ours.GPU_BLOCK)
+    monkeypatch.setattr(ours, "SIDE", ours.GPU_SIDE)
+    return ours, plain.matrix
+
+
+def test_scaling_rows_into_another_order(both):
+    values, scale, order = randn(9, 600), randn(9), torch.randperm(12, device=DEVICE)[:9]
+    outs = [values.new_zeros((12, 600), dtype=torch.bfloat16) for _ in both]
+    for backend, out in zip(both, outs, strict=True):
+        backend.scale_rows(out, values, scale, order)
+    assert torch.equal(*outs)
+
+
+def test_the_extremes_of_long_rows(both):
+    matrix = randn(3, 9000, dtype=torch.bfloat16)
+    matrix[[0, 1, 2], [0, 4096, 8999]], matrix[[0, 1, 2], [8999, 4095, 0]] = 50, -50
+    assert both[0].extremes(matrix).tolist() == [[0, 8999], [4096, 4095], [8999, 0]]
+
+
+@pytest.mark.skipif(not precision.has_fp8(torch.device(DEVICE)), reason="this GPU has no fp8")
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
+def test_the_cast_rounds_as_pytorch_does(both, dtype):
+    matrix = (randn(137, 300) * torch.logspace(-7, 1.5, 300, device=DEVICE)).bfloat16()
+    scales = randn(137).abs().clamp(max=1), randn(137).clamp(-1, 1)
+    ours, theirs = (backend.cast(matrix, dtype, *scales) for backend in both)
+    assert all(torch.equal(a.float(), b.float()) for a, b in zip(ours[:2], theirs[:2], strict=True))
+    torch.testing.assert_close(ours[2:], theirs[2:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_correcting_a_product(both, adds):
+    """Some rows have several exact terms and some have none. The last term is past the last row."""
+    rows, sources = (torch.tensor(each, device=DEVICE) for each in ([0, 3, 3, 3, 4, 8, 9], [1, 0, 2, 4, 4, 3, 0]))
+    corrections = Corrections(randn(9), randn(600), randn(9), randn(600), rows, sources, randn(7), randn(5, 600))
+    product, before = randn(16, 608), randn(9, 600)
+    outs = [before.clone() for _ in both]
+    for backend, out in zip(both, outs, strict=True):
+        backend.correct(out, product, corrections, adds)
+    torch.testing.assert_close(*outs, rtol=1e-5, atol=1e-4)
