@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 # A tensor with one of these keys is not simply the numbers that its memory holds.
 NOT_PLAIN = ("Python", "Negative", "ZeroTensor", "Batched", "FuncTorchBatched", "Functionalize")
 plain_key_sets: dict[int, bool] = {}
@@ -49,7 +48,7 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def constant_when_compiling(function: Function) -> Function:
+def constant_when_compiling[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing the compiler, which is slow and imports Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -6,7 +6,7 @@ import types
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +20,6 @@ from .options import PATCH, Options, Patch, patch_of
 from .scoring import is_being_scored
 from .trainer import adapt_trainer
 
-Model = TypeVar("Model", bound=nn.Module)
 # Where accelerate keeps the `forward` that `unwrap_model(keep_fp32_wrapper=False)` goes back to.
 BEFORE_AUTOCAST = "_original_forward"
 
@@ -107,7 +106,7 @@ def make_replica(model: nn.Module) -> nn.Module:
     return replica
 
 
-def patch(
+def patch[Model: nn.Module](
     model: Model,
     *,
     loss_only_eval: bool = False,
@@ -151,7 +150,7 @@ def patch(
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch[Model: nn.Module](model: Model) -> Model:
     """Undo `patch`. Returns `model`, which need not have been patched."""
     for inner in [module for module in model.modules() if PATCH in module.__dict__]:
         attributes = inner.__dict__

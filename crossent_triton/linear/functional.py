@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from .entry import score_head
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from typing_extensions import Unpack
 
 __all__ = ["Head", "Scores", "linear_cross_entropy", "linear_divergence", "linear_token_stats", "score_head"]
 

@@ -1,7 +1,7 @@
 """The operands of one call, cut into tiles: the library's matmuls for a tile's logits and for its gradient."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from . import fp8, precision
 from .plans import SLICE_CLASSES, SMALLEST_CHUNK, Plan, Tile, padded
 from .precision import spans
 from .tokens import Tokens, tile_of
-
-Fields = TypeVar("Fields", PerToken, Upstream)
 
 
 class Place(NamedTuple):
@@ -43,7 +41,7 @@ class Gradient(NamedTuple):
     restore: Callable[[], None] | None = None  # to call after the matmuls, if the matrix is kept for another backward
 
 
-def of_rows(fields: Fields, rows: slice) -> Fields:
+def of_rows[Fields: (PerToken, Upstream)](fields: Fields, rows: slice) -> Fields:
     return type(fields)._make(each[rows] if each is not None and each.dim() else each for each in fields)
 
 

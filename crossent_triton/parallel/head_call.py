@@ -10,6 +10,7 @@ from ..core.torch_internals import forward_hooks, has_backward_hooks, has_forwar
 from .dtensor import is_dtensor, placements, whole
 from .overrides import overriding, own_method
 
+# Not a type parameter: torch 2.11 cannot compile a closure whose annotations refer to one.
 Result = TypeVar("Result")
 # The hooks of these packages move tensors between ranks, and leave the maths alone.
 SHARDING_PACKAGES = ("torch.distributed.", "deepspeed.")
@@ -80,7 +81,7 @@ def gate_of(result: Any) -> Tensor:
     return tensors[0].flatten()[:0, None].clone()  # FSDP warns of a view
 
 
-def in_place_of_forward(module: Any, compute: Callable[..., Result], call: Callable[[], Any]) -> Result:
+def in_place_of_forward(module: Any, compute: Callable[..., Result], call: Callable[[], Any]) -> Result:  # noqa: UP047
     """Make `call()`, during which `compute(forward, *arguments)` runs in place of the module's `forward`.
 
     FSDP and ZeRO-3 gather parameters for backward when the gradient of a module's output arrives. So the module
@@ -103,7 +104,7 @@ def in_place_of_forward(module: Any, compute: Callable[..., Result], call: Calla
     return map_tensors(lambda each: each + zero.to(each.device) if each.requires_grad else each, found.pop())
 
 
-def inside_call(head: Any, hidden: Tensor, score: Callable[[Tensor], Result]) -> Result:
+def inside_call(head: Any, hidden: Tensor, score: Callable[[Tensor], Result]) -> Result:  # noqa: UP047
     """`score(hidden)`, which returns a tensor or tuples of them, run where the head's `forward` would be."""
     is_split = has_tensor_parallel_forward(head)
     if not (is_split or has_forward_hooks(head) or forward_name(head) != "forward"):
