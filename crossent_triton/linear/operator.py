@@ -23,7 +23,7 @@ from ..core.operators import Definition, Flat, Needed, Operator
 from ..core.torch_internals import are_plain
 from ..kernels.arguments import PerToken, Upstream
 from . import planner, strategies
-from .plans import STRATEGIES, Plan, padded, stages_weight_gradient
+from .plans import STRATEGIES, padded, stages_weight_gradient
 from .precision import headroom, strict_sums
 from .problem import most_classes, place_of, plan_of, problem_of
 from .routes import Epilogue, Library, Rows, suits_epilogue
@@ -92,7 +92,7 @@ def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
     place = place_of(call, needed)
     check_values(call.targets, place.vocabulary, call.objective.ignore_index)
     tokens = Tokens.of(call)
-    plan = plan_of(call, needed, tokens, place, request.strategy)
+    plan = plan_of(call, problem_of(call, needed), tokens, place, request.strategy)
     tiles = Tiles(call, tokens, place, plan, plan.forward)
     route = (Epilogue if place.epilogue else Library)(tiles)
     traced = request.strategy is not None
@@ -172,25 +172,22 @@ def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: b
         ]
     )
     strategy, planned = way_back(decisions, dscores, needed), STRATEGIES[decisions.strategy]
-    plan: Plan = plan_of(
-        call,
-        needed,
-        tokens,
-        place,
-        planned if planned in planner.possible_strategies(problem_of(call, needed)) else "recompute",
+    problem = problem_of(call, needed)
+    plan = plan_of(
+        call, problem, tokens, place, planned if planned in planner.possible_strategies(problem) else "recompute"
     )
     if strategy == "ahead":
         tiles = Tiles(call, tokens, place, plan._replace(casts_once=False), plan.forward)
         strategies.backward_ahead(tiles, upstream, state.sums, state.made_at, out)
         return gradients
     if plan.backward is None:  # traced when other gradients were needed
-        plan = plan_of(call, needed, tokens, place, "recompute")
+        plan = plan_of(call, problem, tokens, place, "recompute")
     assert plan.backward is not None
     tiles = Tiles(call._replace(targets=tokens.targets), tokens, place, plan, plan.backward)
     route = (Epilogue if place.epilogue and dscores.entropy is None else Library)(tiles)
     # `.data`, so that autograd does not take the writing of a label's entry, the same each time, for an error.
     kept = state.kept.data[: tokens.count, : place.classes] if strategy == "keep" else None
-    staged = stages_weight_gradient(problem_of(call, needed)._replace(tokens=tokens.count), plan.backward)
+    staged = stages_weight_gradient(problem._replace(tokens=tokens.count), plan.backward)
     dprobabilities = None if gradients[-1] is None else gradients[-1].flatten(0, -2)
     strategies.backward_from_tiles(
         route, state.rows(tokens.count), upstream, tokens.taken(dscores.picked), kept, staged, out, dprobabilities

@@ -140,8 +140,8 @@ def least_budget(call: Call, problem: Problem) -> int:
     return max(planner.least_workspace(in_any_layout(call, route)) for route in routes)
 
 
-def plan_of(call: Call, needed: Needed, tokens: Tokens, place: Place, strategy: str | None) -> Plan:
-    request, problem, hidden = call.request, problem_of(call, needed), call.student.hidden
+def plan_of(call: Call, problem: Problem, tokens: Tokens, place: Place, strategy: str | None) -> Plan:
+    request, hidden = call.request, call.student.hidden
     budget, counted = request.max_workspace_bytes, planner.rounded_up(tokens.count)
     dtypes = request.dtype, request.teacher_dtype
     widens = any(dtype and dtype.itemsize < 4 and not library_widens(hidden.device, dtype) for dtype in dtypes)

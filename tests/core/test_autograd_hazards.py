@@ -36,7 +36,7 @@ LOSSES = {
         lambda x: F.binary_cross_entropy_with_logits(x, soft(x)),
     ),
     "linear": (
-        lambda x: ct.linear_cross_entropy(x, HEAD, TARGET, max_workspace_bytes=90_000),
+        lambda x: ct.linear_cross_entropy(x, HEAD, TARGET, max_workspace_bytes=360_000),
         lambda x: F.cross_entropy(x @ HEAD.double().t(), TARGET),
     ),
 }
