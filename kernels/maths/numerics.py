@@ -81,6 +81,20 @@ def maximum_or_nan(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
+@triton.constexpr_function
+def packs(values):
+    """Whether `packed_maximum` can take these values."""
+    in_pairs = values.dtype.primitive_bitwidth == 16 and values.shape[1] > 1
+    return in_pairs and has_ptx() and target_info.cuda_capability_geq(8, 0)
+
+
+@triton.jit
+def packed_maximum(a, b):
+    """`maximum_or_nan` of two half-precision values an instruction, without widening them."""
+    MAX: tl.constexpr = "max.NaN.bf16x2 $0, $1, $2;" if a.dtype == tl.bfloat16 else "max.NaN.f16x2 $0, $1, $2;"
+    return tl.inline_asm_elementwise(MAX, "=r,r,r", [a, b], a.dtype, True, 2)
+
+
 @triton.jit
 def as_mask(condition):
     """The interpreter gives a comparison of scalars their dtype, and then fails to broadcast it as a mask."""

@@ -12,7 +12,7 @@ import triton.language as tl
 from .. import features
 from ..arguments import Array, Statistics
 from .divergence import kl_term, log_ratio, mixture_terms, normalised, regrouped, sides
-from .numerics import INF, INTERPRETED, LOWEST, exp, maximum_or_nan, number
+from .numerics import INF, INTERPRETED, LOWEST, exp, maximum_or_nan, number, packs, packed_maximum, widened
 from .transform import exponential, exponential_from, floored, squashed, squashed_in_pairs
 
 NAMES = tl.constexpr(Statistics._fields)
@@ -22,11 +22,18 @@ NO_COLUMN = tl.constexpr(2**30)  # leaves room to add a column to it
 
 
 class Block(NamedTuple):
+    """Its values keep the dtype that they were loaded in until they are used, which halves the registers they hold."""
+
     logits: Array  # -inf wherever nothing was read
     paired: Array  # the probabilities, or the teacher's logits
     weights: Array
     inside: Array
     column: Array
+
+
+@triton.jit
+def in_fp32(block):
+    return Block(widened(block[0]), widened(block[1]), widened(block[2]), block[3], block[4])
 
 
 @triton.jit
@@ -125,8 +132,23 @@ def by_column(values, column):
 
 
 @triton.jit
+def highest_pair(values):
+    """Of each lane's half-precision values, the highest in an even column and the highest in an odd one."""
+    if values.shape[1] == 2:
+        pair = values
+    else:
+        halves = tl.reshape(values, [values.shape[0], 2, values.shape[1] // 2])
+        left, right = tl.split(tl.permute(halves, [0, 2, 1]))
+        pair = highest_pair(packed_maximum(left, right))
+    return pair
+
+
+@triton.jit
 def highest_by_column(values, column, NAN: tl.constexpr):
     """With `NAN`, that counts as +inf: torch.argmax takes it for the highest value, and tl.max would drop it."""
+    if column.shape[1] == 1 and packs(values):
+        values = highest_pair(values)
+    values = widened(values)
     if NAN and (INTERPRETED or column.shape[1] > 1):  # in the interpreter, a reduction of our own is a Python loop
         values = tl.where(values == values, values, INF)
     if column.shape[1] == 1:
@@ -237,9 +259,9 @@ def absorb(s, blocks, whole, token, objective, FIRST: tl.constexpr, F: tl.conste
             s = replaced(s, "maxval", tl.where(wins, highest, s.maxval))
         whole = s
 
-    terms = terms_of(whole, Block(*blocks[0]), token, objective, F)
+    terms = terms_of(whole, in_fp32(blocks[0]), token, objective, F)
     for i in tl.static_range(1, len(blocks)):
-        terms = added(terms, terms_of(whole, Block(*blocks[i]), token, objective, F), F.gathered)
+        terms = added(terms, terms_of(whole, in_fp32(blocks[i]), token, objective, F), F.gathered)
     s = summed(terms, s, 1, F.gathered) if FIRST else added(s, summed(terms, s, 1, F.gathered), F.gathered)
     if F.kl:
         s = replaced(s, "kl", normalised(s.kl, s.student_sumexp, s.teacher_sumexp, F))

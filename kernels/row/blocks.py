@@ -8,7 +8,7 @@ import triton.language as tl
 from ..arguments import Array
 from ..maths.numerics import INF, load_each, load_or, number, store_rounded, unsigned, widened
 from ..maths.objective import gradients_of
-from ..maths.statistics import Block, replaced
+from ..maths.statistics import Block, in_fp32, replaced
 
 
 class Strides(NamedTuple):
@@ -81,7 +81,7 @@ def load_block(batch, layout, row, span, mask, VECTOR: tl.constexpr, EVICT: tl.c
         paired = tl.load(address(batch.teacher, layout.paired, row, span, VECTOR), mask, -INF, eviction_policy=EVICT)
     if F.weighted and (F.soft or F.smoothing):
         weights = tl.load(address(batch.class_weights, layout.class_weights, row, span, VECTOR), mask, 0.0)
-    return Block(widened(logits), widened(paired), widened(weights), span.inside, span.column)
+    return Block(logits, paired, weights, span.inside, span.column)
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def write_gradients(gradients, layout, row, spans, blocks, s, k, token, objectiv
     for i in tl.static_range(len(blocks)):
         span = Span(*spans[i])
         inside = span.inside & token.present if len(token.present.shape) > 0 else span.inside
-        dlogits, dprobabilities = gradients_of(Block(*blocks[i]), s, k, token, objective, LABEL, ENTROPY, F)
+        dlogits, dprobabilities = gradients_of(in_fp32(blocks[i]), s, k, token, objective, LABEL, ENTROPY, F)
         store_block(gradients, layout, row, span, inside, dlogits, dprobabilities, VECTOR)
 
 
