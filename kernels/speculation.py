@@ -20,28 +20,37 @@ class Speculation(NamedTuple):
 
 
 @triton.jit
-def consult(speculation, actual, verifying, upstream):
-    """Whether this launch has work, whether it writes the gradient, and for which upstream gradient.
-
-    Forward writes if guessing has been worth it. Backward is the same machine code, so the gradient has the same
-    bits either way. It is `verifying` against the `actual` upstream gradient, and has no work if forward was right.
-    """
-    working, writing = tl.full([], 1, tl.int1), tl.full([], 1, tl.int1)
+def guessed(speculation, upstream):
+    """For forward: whether to write the gradient, and for which upstream gradient. It does if guessing has paid."""
     if speculation.state is None:
-        dreduced = reduced_upstream(upstream)
+        writing, dreduced = tl.full([], 1, tl.int1), reduced_upstream(upstream)
     else:
         state = speculation.state
-        if verifying == 0:
-            writing, dreduced = as_mask(tl.load(state + TRUSTED) != 0.0), tl.load(state + GUESSED_DLOSS)
-        else:
-            arriving = tl.load(actual)
-            dreduced = tl.div_rn(arriving, tl.load(state + DENOMINATOR))
-            # Against this call's copy: another loss's backward may have changed `latest` since.
-            right = arriving.to(tl.int32, bitcast=True) == tl.load(state + GUESS).to(tl.int32, bitcast=True)
-            written = (tl.load(state + TRUSTED) != 0.0) & (tl.load(state + FAILED) == 0.0)
-            working = ~(as_mask(right) & as_mask(written))
-            tl.store(speculation.latest + GUESS, arriving, tl.program_id(0) == 0)
-            tl.store(speculation.latest + TRUSTED, right.to(tl.float32), tl.program_id(0) == 0)
+        writing, dreduced = as_mask(tl.load(state + TRUSTED) != 0.0), tl.load(state + GUESSED_DLOSS)
+    return writing, dreduced
+
+
+@triton.jit
+def verified(speculation, actual):
+    """For backward: whether the gradient must be made again, and for which upstream gradient. Notes the next guess."""
+    state, arriving = speculation.state, tl.load(actual)
+    # Against this call's copy: another loss's backward may have changed `latest` since.
+    right = arriving.to(tl.int32, bitcast=True) == tl.load(state + GUESS).to(tl.int32, bitcast=True)
+    written = (tl.load(state + TRUSTED) != 0.0) & (tl.load(state + FAILED) == 0.0)
+    tl.store(speculation.latest + GUESS, arriving, tl.program_id(0) == 0)
+    tl.store(speculation.latest + TRUSTED, right.to(tl.float32), tl.program_id(0) == 0)
+    return ~(as_mask(right) & as_mask(written)), tl.div_rn(arriving, tl.load(state + DENOMINATOR))
+
+
+@triton.jit
+def consult(speculation, actual, verifying, upstream):
+    """For a kernel that serves both: whether this launch has work, whether it writes, and its upstream gradient."""
+    working = tl.full([], 1, tl.int1)
+    writing, dreduced = guessed(speculation, upstream)
+    if speculation.state is not None:
+        if verifying != 0:
+            writing = working
+            working, dreduced = verified(speculation, actual)
     return working, writing, dreduced
 
 

@@ -64,6 +64,12 @@ class Launcher:
         needs = compiled.metadata.num_warps, compiled.n_regs, compiled.metadata.shared
         return multiprocessors * resident_programs(capacity_of(self.device), *needs)
 
+    def in_one_wave(self, tiles: int, *arguments: Any) -> None:
+        """For a kernel that loops over `tiles`, and usually has no work: even programs that only exit take time."""
+        if self.compiled is None and not INTERPRETED.value:
+            self.compiled = self.unbound(0, *arguments)  # an empty grid only compiles and loads it
+        self(min(tiles, self.resident), *arguments)
+
     def unbound(self, programs: int, *arguments: Any) -> Any:
         """Triton's own launch."""
         if INTERPRETED.value:

@@ -51,4 +51,4 @@ def sweep(
     plan.elements(tiles, total.loss, 0, *rest)
     if sums is not None:
         sum_losses(plan.reduce, total, PerToken(sums), tiles)
-    return lambda actual: plan.elements(min(tiles, plan.elements.resident), actual, 1, *rest)
+    return lambda actual: plan.elements.in_one_wave(tiles, actual, 1, *rest)

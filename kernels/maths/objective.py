@@ -9,7 +9,7 @@ from ..arguments import Array, PerToken
 from .divergence import divergence_gradient, divergence_of
 from .numerics import INF, log, log_near_one, number, reciprocal
 from .statistics import squashed_block
-from .transform import exponential, exponential_from, flattened, floored, steepest_slope
+from .transform import exponential, flattened, floored, steepest_slope
 
 
 class Token(NamedTuple):
@@ -144,7 +144,7 @@ def gradients_of(block, s, k, token, objective, LABEL: tl.constexpr, ENTROPY: tl
     u = squashed_block(block.logits, block, objective.squash, objective.gain)
     centred, values = u - s.peak, tl.zeros_like(u)
     if F.labels or F.soft:
-        e = exponential_from(u, s.peak, token.gain, objective.squash is not None)
+        e = exponential(centred, token.gain)
         values = e * (k.a + k.b * floored(centred, token.gain) if ENTROPY else k.a)
         if F.labels and LABEL:
             values = tl.where(block.column == token.label, k.at_label, values)

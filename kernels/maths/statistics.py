@@ -13,7 +13,7 @@ from .. import features
 from ..arguments import Array, Statistics
 from .divergence import kl_term, log_ratio, mixture_terms, normalised, regrouped, sides
 from .numerics import INF, INTERPRETED, LOWEST, exp, maximum_or_nan, number, packs, packed_maximum, widened
-from .transform import exponential, exponential_from, floored, squashed, squashed_in_pairs
+from .transform import exponential, floored, squashed, squashed_in_pairs
 
 NAMES = tl.constexpr(Statistics._fields)
 FIELDS = tl.constexpr(len(Statistics._fields))
@@ -163,12 +163,18 @@ def highest_by_column(values, column, NAN: tl.constexpr):
 @triton.jit
 def highest_in(blocks, TEACHER: tl.constexpr, NAN: tl.constexpr):
     """Each lane's highest logit, and the first column that has it."""
-    tops = ()
-    for i in tl.static_range(len(blocks)):
-        block = Block(*blocks[i])
-        tops += (highest_by_column(block.paired if TEACHER else block.logits, block.column, NAN),)
+    tops, leading = (), Block(*blocks[0])
+    values = leading.paired if TEACHER else leading.logits
+    if leading.column.shape[1] == 1 and packs(values) and not NAN:  # no column is wanted, so blocks can be combined
+        for i in tl.static_range(1, len(blocks)):
+            values = packed_maximum(values, Block(*blocks[i]).paired if TEACHER else Block(*blocks[i]).logits)
+        tops = (highest_by_column(values, leading.column, NAN),)
+    else:
+        for i in tl.static_range(len(blocks)):
+            block = Block(*blocks[i])
+            tops += (highest_by_column(block.paired if TEACHER else block.logits, block.column, NAN),)
     highest = tops[0]
-    for i in tl.static_range(1, len(blocks)):
+    for i in tl.static_range(1, len(tops)):
         highest = tl.maximum(highest, tops[i])
     highest = tl.max(highest, 1, keep_dims=True)
     first = tl.full(tops[0].shape, NO_COLUMN, tl.int32)
@@ -218,7 +224,7 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
     u = squashed_block(block.logits, block, objective.squash, objective.gain)
     peak, column, terms = peak_inside(s.peak, block, objective.squash), block.column, s
     if (F.labels or F.soft) and not F.mixing:
-        e = exponential_from(u, peak, token.gain, objective.squash is not None)
+        e = exponential(u - peak, token.gain)
         terms = softmax_terms(s, block, u, e, token, F)
     if F.kl or F.mixture:
         v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)

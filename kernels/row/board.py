@@ -22,14 +22,17 @@ def poll(records, exists, F: tl.constexpr):
 
 @triton.jit
 def await_row(board, state, patience, token, objective, F: tl.constexpr, TILING: tl.constexpr):
-    """The polled statistics of a whole row. If they do not come in time, garbage, and the speculation has failed."""
+    """The polled statistics of a whole row. If they do not come in time, garbage, and the speculation has failed.
+
+    `patience` is None where the board is known to be full.
+    """
     # As wide as the block, so that one thread loads each word: copies of a volatile load can differ. For the same
     # reason the flag is read by one thread, and only reductions steer the loop, which has barriers in it.
     part = tl.arange(0, TILING.lanes)[:, None]
     records = record_at(board, token.index * TILING.parts + part, F.gathered_pairs)
     exists = part < TILING.parts
     parts, peak = poll(records, exists, F)
-    if peak == INF:
+    if patience is not None and peak == INF:
         tries = tl.zeros_like(patience)
         while (peak == INF) & (tries < patience):
             failed = tl.load(

@@ -63,8 +63,8 @@ def sweep(
     if tiling.wide:
         programs = tokens * tiling.parts
         plan.rows(
-            programs, None, 0, 0, 0, NO_SPECULATION, None, batch, objective, known, records, results, upstream,
-            gradients, plan.layout, tokens, inner, classes, features, tiling,
+            programs, 0, 0, records, results, upstream, NO_SPECULATION, None, batch, objective, known, gradients,
+            plan.layout, tokens, inner, classes, features, tiling,
         )  # fmt: skip
     else:
         programs = -(-tokens // tiling.lanes)
@@ -107,43 +107,26 @@ def speculate(
         words, lag = programs * features.gathered_pairs, min(plan.lag, programs)
         state, board = latest.new_empty(STATE + finishing), latest.new_empty(words, dtype=torch.int64)
         speculation = Speculation(state, latest)
-        rest = (
-            speculation,
-            board,
-            batch,
-            objective,
-            known,
-            None,
-            NO_RESULTS,
-            NO_UPSTREAM,
-            gradients,
-            layout,
-            tokens,
-            inner,
-            classes,
-            features,
-            tiling,
-        )
+        rest = speculation, board, batch, objective, known, gradients, layout, tokens, inner, classes, features, tiling
         plan.prepare(-(-words // BLOCK), speculation, board, *counting, classes, words, BLOCK)
-        plan.rows(programs + lag, loss, 0, lag, table.PATIENCE, *rest)
+        plan.rows(programs + lag, lag, table.PATIENCE, None, NO_RESULTS, NO_UPSTREAM, *rest)
         plan.finish(
             finishing, loss, state, board, batch, objective, known, records, results, layout, tokens, inner, classes,
             features, plan.shape,
         )  # fmt: skip
-        rest = (0, 0, *rest)  # the board is full by then: no lag, and no patience
-    else:
-        programs, state = -(-tokens // tiling.lanes), latest.new_empty(STATE)
-        speculation = Speculation(state, latest)
-        results = results._replace(loss=latest.new_empty(programs)) if tiling.summed else results
-        rest = (
-            speculation, batch, objective, known, records, results, NO_UPSTREAM, gradients, layout, tokens, inner,
-            features, tiling,
-        )  # fmt: skip
-        plan.prepare(1, speculation, None, *counting, classes, 0, BLOCK)
-        plan.rows(programs, loss, 0, *rest)
-        sum_losses(plan.reduce, Total(loss), results, programs if tiling.summed else tokens, state)
-    # Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave.
-    return loss, lambda actual: plan.rows(min(programs, plan.rows.resident), actual, 1, *rest)
+        return loss, lambda actual: plan.verify.in_one_wave(programs, actual, NO_UPSTREAM, *rest)
+    programs, state = -(-tokens // tiling.lanes), latest.new_empty(STATE)
+    speculation = Speculation(state, latest)
+    results = results._replace(loss=latest.new_empty(programs)) if tiling.summed else results
+    rest = (
+        speculation, batch, objective, known, records, results, NO_UPSTREAM, gradients, layout, tokens, inner,
+        features, tiling,
+    )  # fmt: skip
+    plan.prepare(1, speculation, None, *counting, classes, 0, BLOCK)
+    plan.rows(programs, loss, 0, *rest)
+    sum_losses(plan.reduce, Total(loss), results, programs if tiling.summed else tokens, state)
+# Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave.
+    return loss, lambda actual: plan.rows.in_one_wave(programs, actual, 1, *rest)
 
 
 def merge(

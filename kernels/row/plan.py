@@ -15,7 +15,7 @@ from ..speculation import prepare_kernel
 from ..triton_internals import Launcher, machine_of
 from .blocks import Layout, Strides
 from .narrow import narrow_kernel
-from .wide import row_kernel
+from .wide import row_kernel, verify_kernel
 
 IN_STEP = {answer: tl.constexpr(answer) for answer in (False, True)}
 # The records that a program merges. The interpreter pays by the operation, not by the element.
@@ -65,10 +65,11 @@ class Plan:
         matrices |= {"dlogits": gradients.logits, "dprobabilities": gradients.probabilities}
         strides: Any = {name: strides_of(each, logits, tiling.vector) for name, each in matrices.items()}
         self.layout = Layout(**strides, skew=starts[0])
-        self.rows = Launcher(row_kernel if tiling.wide else narrow_kernel, device, tiling.warps, fused=True)
+        self.rows = Launcher(row_kernel if tiling.wide else narrow_kernel, device, tiling.warps, fused=not tiling.wide)
         self.reduce = Launcher(reduce_kernel, device, 16)
         self.prepare = Launcher(prepare_kernel, device, 16)
         self.finish = Launcher(board_kernel, device)
         if tiling.wide:
+            self.verify = Launcher(verify_kernel, device, tiling.warps)
             self.lag = table.lag_of(tiling, self.bytes_a_logit, machine)
             self.shape = table.merging_shape(tiling.parts, tiling.vector, True, MERGED_RECORDS)

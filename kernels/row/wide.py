@@ -15,7 +15,7 @@ from ..maths.numerics import INTERPRETED, as_mask
 from ..maths.objective import coefficients, results_of
 from ..maths.statistics import absorb, empty_statistics, merged, overlaid, with_label
 from ..records import load_record, record_at, store_record
-from ..speculation import consult
+from ..speculation import guessed, verified
 from ..tokens import load_token, load_upstream, store_results
 from .blocks import (
     Span,
@@ -136,10 +136,10 @@ def statistics_job(tile, token, batch, objective, known, board, records, results
 
 
 @triton.jit
-def gradient_job(part, token, batch, objective, known, board, state, upstream, dreduced, gradients, layout,
+def gradient_job(tile, token, batch, objective, known, board, state, upstream, dreduced, gradients, layout,
                  inner_tokens, classes, patience, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     ENTROPY: tl.constexpr = upstream.dentropy is not None
-    row = locate_row(token.index, inner_tokens)
+    part, row = tile - token.index * TILING.parts, locate_row(token.index, inner_tokens)
     lead = lead_of(layout, row, TILING)
     has_edge = part == 0 if F.labels or TILING.ragged else False
     for step in range(TILING.steps):
@@ -172,52 +172,49 @@ def gradient_job(part, token, batch, objective, known, board, state, upstream, d
             store_block(gradients, layout, row, ragged, ragged.inside & as_mask(has_edge), zero, zero, 1)
 
 
-@triton.jit(do_not_specialize=["actual", "verifying", "lag", "patience", "tokens", "inner_tokens"])
-def row_kernel(actual, verifying, lag, patience, speculation, board, batch, objective, known, records, results,
-               upstream, gradients, layout, tokens, inner_tokens, classes, F: tl.constexpr,
-               TILING: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["lag", "patience", "tokens", "inner_tokens"])
+def row_kernel(lag, patience, records, results, upstream, speculation, board, batch, objective, known, gradients, layout,
+               tokens, inner_tokens, classes, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     """With a board, both jobs. Without one, the gradient from `known` statistics if it is wanted, else statistics."""
     program = tl.program_id(0)
-    parts: tl.constexpr = TILING.parts
+    ahead = load_token(quotient(program, TILING.parts), tokens, classes, batch, objective)
     if gradients.logits is None and gradients.probabilities is None:
-        token = load_token(program, tokens, classes, batch, objective)
         statistics_job(
-            program, token, batch, objective, known, board, records, results, layout, inner_tokens, classes, F, TILING
+            program, ahead, batch, objective, known, board, records, results, layout, inner_tokens, classes, F, TILING
         )
     else:
         # Both labels and the guess are asked for before anything waits for one of them.
         behind = program - lag
-        token = load_token(quotient(tl.maximum(behind, 0), parts), tokens, classes, batch, objective)
-        ahead = load_token(quotient(program, parts), tokens, classes, batch, objective)
-        working, writing, dreduced = consult(speculation, actual, verifying, upstream)
+        token = load_token(quotient(tl.maximum(behind, 0), TILING.parts), tokens, classes, batch, objective)
+        writing, dreduced = guessed(speculation, upstream)
         if board is not None:
-            if ahead.counted & (verifying == 0):
+            if ahead.counted:
                 statistics_job(
                     program, ahead, batch, objective, known, board, records, results, layout, inner_tokens, classes, F,
                     TILING,
                 )  # fmt: skip
-        # Only a verifying launch has fewer programs than parts. Others run once, so hoisting would only add work.
-        working &= writing & (behind >= 0)
-        while working if INTERPRETED else tl.condition(working, disable_licm=True):
+        if writing & (behind >= 0):
             gradient_job(
-                behind - token.index * parts,
-                token,
-                batch,
-                objective,
-                known,
-                board,
-                speculation.state,
-                upstream,
-                dreduced,
-                gradients,
-                layout,
-                inner_tokens,
-                classes,
-                patience,
-                F,
-                TILING,
-            )
-            behind += tl.num_programs(0)
-            working = behind < tokens * parts if board is not None else ~working
-            if working:
-                token = load_token(quotient(behind, parts), tokens, classes, batch, objective)
+                behind, token, batch, objective, known, board, speculation.state, upstream, dreduced, gradients, layout,
+                inner_tokens, classes, patience, F, TILING,
+            )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["actual", "tokens", "inner_tokens"])
+def verify_kernel(actual, upstream, speculation, board, batch, objective, known, gradients, layout, tokens, inner_tokens,
+                  classes, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    """Unless forward's gradient is right for the `actual` upstream gradient, make it again from the full board.
+
+    It nearly always has no work, so it has few programs, which loop. In `row_kernel` that loop would cost a third of
+    the registers. Neither is compiled to fuse multiplications with additions, so the two give the same bits.
+    """
+    working, dreduced = verified(speculation, actual)
+    tile = tl.program_id(0)
+    while working if INTERPRETED else tl.condition(working, disable_licm=True):
+        token = load_token(quotient(tile, TILING.parts), tokens, classes, batch, objective)
+        gradient_job(
+            tile, token, batch, objective, known, board, speculation.state, upstream, dreduced, gradients, layout,
+            inner_tokens, classes, None, F, TILING,
+        )  # fmt: skip
+        tile += tl.num_programs(0)
+        working = tile < tokens * TILING.parts
