@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from .arguments import Constant
+from .arguments import Broadcast, Constant
 
 # Rows up to this width share a program.
 NARROW_CLASSES = 1024
@@ -13,6 +13,8 @@ LINE = 64
 PATIENCE = 4096
 # Elements of binary cross-entropy for four warps.
 BINARY_BLOCK = 4096
+# Left to itself, the compiler spends more on overlapping a tile's pieces, and fewer programs are resident.
+BINARY_REGISTERS = 64
 
 
 class Machine(NamedTuple):
@@ -89,6 +91,14 @@ class Shape(Constant):
     whole: bool  # whether the parts span the vocabulary, and so give results
 
 
+class Elements(Constant):
+    """How the binary kernel cuts up its elements."""
+
+    tile: int  # for one program
+    piece: int  # of that, at a time
+    vector: int  # so many neighbours always have neighbouring factors
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -150,6 +160,14 @@ def narrow_tiling(
     rows_a_thread = min(max(held // ceil_power_of_2(each), 1), 4) if threads == 1 else 1
     most_runs = held // vector if each <= held else max(8 // vector, 2)
     return narrow(classes, 4 * warp_size // threads * rows_a_thread, threads * vector, vector, most_runs, summed)
+
+
+def binary_tiling(tile: int, *factors: Broadcast) -> Elements:
+    """Factors take registers, and more so if each has an address of its own. Smaller pieces make up for that."""
+    given = [factor for factor in factors if factor.tensor is not None]
+    in_vectors = all(factor.period is None or (factor.period % 8 == 0 and factor.repeat == 1) for factor in given)
+    pieces = 2 if not given else 4 if in_vectors else 8
+    return Elements(tile=tile, piece=tile // pieces, vector=8 if in_vectors else 1)
 
 
 def interpreter_tiling(

@@ -18,18 +18,19 @@ from ..speculation import consult
 
 
 @triton.jit
-def load_broadcast(factor, start, offsets, mask):
+def load_broadcast(factor, start, offsets, mask, TILING: tl.constexpr):
+    VECTOR: tl.constexpr = TILING.vector
     if factor.period is None:
         values = tl.load(factor.tensor + start + offsets, mask)
     else:
-        # Only the block's start is divided in 64 bits, which takes several times as long.
-        period = tl.cast(factor.period, tl.uint32)
-        index = (start % factor.period).to(tl.uint32) + offsets.to(tl.uint32)
-        if period >= offsets.shape[0]:  # the usual case of many labels wraps once at most
-            index = tl.minimum(index, index - period)
+        # Counted in vectors. Only the tile's start is divided in 64 bits, which takes several times as long.
+        period = tl.cast(factor.period, tl.uint32) // VECTOR
+        index = (start % factor.period).to(tl.uint32) // VECTOR + offsets.to(tl.uint32) // VECTOR
+        if factor.period >= TILING.tile:  # the usual case of many labels wraps once at most
+            index -= tl.where(index >= period, period, 0)
         else:
             index %= period
-        values = tl.load(factor.tensor + index // tl.cast(factor.repeat, tl.uint32), mask)
+        values = tl.load(factor.tensor + index // tl.cast(factor.repeat, tl.uint32) * VECTOR + offsets % VECTOR, mask)
     return widened(values)
 
 
@@ -41,16 +42,16 @@ def log1p_over(e):
 
 
 @triton.jit
-def binary_terms(start, inside, logits, targets, weight, pos_weight, CAREFUL: tl.constexpr):
+def binary_terms(start, offsets, inside, logits, targets, weight, pos_weight, TILING: tl.constexpr,
+                 CAREFUL: tl.constexpr):  # fmt: skip
     """The losses, and their derivatives by the logits and by the targets. Unless `CAREFUL`, -inf gives NaN or inf."""
-    offsets = tl.arange(0, inside.shape[0])
     x = widened(tl.load(logits + start + offsets, inside, 0.0, eviction_policy="evict_first"))
     y = widened(tl.load(targets + start + offsets, inside, 0.0, eviction_policy="evict_first"))
     # loss = boost * y * softplus(-x) + (1 - y) * softplus(x) = linear * x + mass * log1p(e), and nothing cancels.
     e, above = tl.exp2(tl.abs(x) * -LOG2_E), (x >= 0.0).to(tl.float32)
     boost, mass, linear = 1.0, 1.0, above - y
     if pos_weight.tensor is not None:
-        boost = load_broadcast(pos_weight, start, offsets, inside)
+        boost = load_broadcast(pos_weight, start, offsets, inside, TILING)
         mass, linear = boost * y + (1.0 - y), tl.where(x >= 0.0, 1.0 - y, -boost * y)
     loss = linear * x + mass * e * log1p_over(e)
     if CAREFUL:  # a logit of -inf adds nothing where the target is 0, and elsewhere is NaN, as in PyTorch
@@ -58,51 +59,61 @@ def binary_terms(start, inside, logits, targets, weight, pos_weight, CAREFUL: tl
     by_logit = linear + (1.0 - 2.0 * above) * (mass * e) * reciprocal(1.0 + e)
     by_target = (boost - 1.0) * e * log1p_over(e) - tl.where(x >= 0.0, x, boost * x)
     if weight.tensor is not None:
-        w = load_broadcast(weight, start, offsets, inside)
+        w = load_broadcast(weight, start, offsets, inside, TILING)
         loss, by_logit, by_target = w * loss, w * by_logit, w * by_target
     return tl.where(inside, loss, 0.0), by_logit, by_target
 
 
 @triton.jit
-def binary_block(start, inside, logits, targets, weight, pos_weight, losses, dlosses, dreduced, gradients, writing,
-                 CAREFUL: tl.constexpr):  # fmt: skip
-    """Returns the sum of the losses."""
-    index = start + tl.arange(0, inside.shape[0])
-    loss, by_logit, by_target = binary_terms(start, inside, logits, targets, weight, pos_weight, CAREFUL)
+def binary_piece(start, offsets, inside, logits, targets, weight, pos_weight, losses, dlosses, dreduced, gradients,
+                 writing, TILING: tl.constexpr, CAREFUL: tl.constexpr):  # fmt: skip
+    """The elements at `offsets` in the tile that begins at `start`. Returns their losses."""
+    index = start + offsets
+    loss, by_logit, by_target = binary_terms(
+        start, offsets, inside, logits, targets, weight, pos_weight, TILING, CAREFUL
+    )
     dloss = dreduced if dlosses is None else load_or(dlosses, index, inside, 0.0)
     if gradients.logits is not None:
         store_rounded(gradients.logits + index, dloss * by_logit, inside & writing)
     if gradients.probabilities is not None:
         store_rounded(gradients.probabilities + index, dloss * by_target, inside)
     store_if_wanted(losses, index, loss, inside)
-    return tl.sum(loss)
+    return loss
 
 
 @triton.jit(do_not_specialize=["actual", "verifying", "tiles", "last"])
 def binary_kernel(actual, verifying, speculation, logits, targets, weight, pos_weight, losses, sums, upstream,
-                  gradients, tiles, last, BLOCK: tl.constexpr):  # fmt: skip
+                  gradients, tiles, last, TILING: tl.constexpr):  # fmt: skip
     """Write whichever of `losses` (one an element), `sums` (one a tile) and `gradients` is given.
 
     The last tile has `last` elements. It, and any whose sum is not finite, goes carefully and in masked pieces.
     """
+    BLOCK: tl.constexpr = TILING.tile
+    PIECE: tl.constexpr = TILING.piece
     working, writing, dreduced = consult(speculation, actual, verifying, upstream)
     tile = tl.program_id(0)
     while working if INTERPRETED else tl.condition(working, disable_licm=True):
         start, total, careful = tile.to(tl.int64) * BLOCK, tl.full([], 0.0, tl.float32), as_mask(tile == tiles - 1)
         if ~careful:
-            total = binary_block(
-                start, tl.full([BLOCK], 1, tl.int1), logits, targets, weight, pos_weight, losses, upstream.dloss,
-                dreduced, gradients, writing, losses is not None,
-            )  # fmt: skip
+            by_lane = tl.zeros([PIECE // 4], tl.float32)
+            for piece in range(BLOCK // PIECE):
+                loss = binary_piece(
+                    start, piece * PIECE + tl.arange(0, PIECE), tl.full([PIECE], 1, tl.int1), logits, targets, weight,
+                    pos_weight, losses, upstream.dloss, dreduced, gradients, writing, TILING, losses is not None,
+                )  # fmt: skip
+                by_lane += tl.sum(tl.reshape(loss, [PIECE // 4, 4]), 1)
+            total = tl.sum(by_lane)
             if sums is not None:
                 careful = ~as_mask(tl.abs(total) < INF)
         if careful:
             total, done, size = tl.zeros_like(total), tl.zeros_like(tile), tl.where(tile == tiles - 1, last, BLOCK)
             while done < size:
-                total += binary_block(
-                    start + done, done + tl.arange(0, BLOCK // 8) < size, logits, targets, weight, pos_weight, losses,
-                    upstream.dloss, dreduced, gradients, writing, True,
+                offsets = done + tl.arange(0, BLOCK // 8)
+                loss = binary_piece(
+                    start, offsets, offsets < size, logits, targets, weight, pos_weight, losses, upstream.dloss,
+                    dreduced, gradients, writing, TILING, True,
                 )  # fmt: skip
+                total += tl.sum(loss)
                 done += BLOCK // 8
         store_if_wanted(sums, tile, total, True)
         tile += tl.num_programs(0)
