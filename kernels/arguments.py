@@ -32,6 +32,7 @@ class Objective(NamedTuple):
     teacher_gain: Number = None
     teacher_squash: Number = None
     beta: Number = None  # only for a mixture: neither 0 nor 1
+    beta_complement: Number = None  # 1 - beta, which fp32 cannot work out from a beta near 1
     target_weight: Number = None
     normalizer: Number = None  # for the reduction, where it was not given as a tensor
 
@@ -64,7 +65,10 @@ class Statistics(NamedTuple):
     teacher_peak: Array
     teacher_sumexp: Array
     student_sumexp: Array  # at the divergence's gain, and of every class
-    kl: Array  # between the two sides within this part, times the first side's sumexp
+    # With p and q the exponentials of the two sides of KL(p || q), which for a mixture is from the teacher:
+    kl: Array  # sum of p * log(p / q)
+    excess: Array  # sum of q - p. This and the next keep their digits where the sides are close
+    close_kl: Array  # `kl + excess`, of which no term is negative
     student_to_mixture: Array  # this part's share of KL(student || mixture)
     teacher_to_mixture: Array
     target_sum: Array  # sum of q * c

@@ -39,6 +39,9 @@ def pair_starts(fields: int) -> list[int]:
 
 FOR_THE_GRADIENT = bits(**dict.fromkeys(Statistics._fields[: Statistics._fields.index("target_sum")], True))
 MIXTURE = bits(student_to_mixture=True, teacher_to_mixture=True)
+CLOSE_SUMS = bits(excess=True, close_kl=True)
+# Under this KL, in nats, two sides count as close. `maths/divergence.py` says what follows.
+CLOSE_KL = 2.0**-11
 # The rest are maxima.
 SUMS = ~bits(peak=True, teacher_peak=True, maxval=True, argmax=True)
 
@@ -62,7 +65,8 @@ def features_of(
     gathered = (target if soft else 0) | bits(
         peak=True, sumexp=labels or soft, class_mass=smoothing or mean_logit, class_sum=smoothing or mean_logit,
         moment=entropy, sumsq=sumsq, maxval=argmax, argmax=argmax,
-        teacher_peak=divergence, teacher_sumexp=divergence, student_sumexp=divergence, kl=kl,
+        teacher_peak=divergence, teacher_sumexp=divergence, student_sumexp=divergence, kl=divergence,
+        excess=divergence, close_kl=divergence,
     )  # fmt: skip
     recorded = gathered | (target if labels else 0) | (MIXTURE if mixture else 0)
     gathered = MIXTURE if mixing else gathered

@@ -169,9 +169,11 @@ def objective_of(options: dict[str, Any]) -> Objective:
     teacher = options.get("teacher_logit_scale", 1.0), options.get("teacher_softcap")
     teacher_gain, teacher_squash = transform(*teacher, temperature, "teacher_")
     beta, target_weight = options["beta"], options.get("target_weight", 0.0)
+    mixes = 0 < beta < 1
     return objective._replace(
         gain=transform(scale, cap, 1.0)[0], student_gain=gain, teacher_gain=teacher_gain, teacher_squash=teacher_squash,
-        beta=beta if 0 < beta < 1 else None, target_weight=target_weight if target_weight > 0 else None,
+        beta=max(beta, SMALLEST) if mixes else None, beta_complement=1 - beta if mixes else None,
+        target_weight=target_weight if target_weight > 0 else None,
     )  # fmt: skip
 
 

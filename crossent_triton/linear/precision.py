@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.call import Call, Head, accumulator_dtype
 from ..core.options import Request
+from ..core.plain.divergence import usual_kl
 from ..core.plain.statistics import load_records
 from ..core.torch_internals import constant_when_compiling, scaled_matmul
 from ..kernels.arguments import Upstream
@@ -182,8 +183,7 @@ def is_unbounded_in_fp16(call: Call) -> bool:
 
 def row_factors(records: Tensor, features: Features) -> Tensor:
     """Powers of two, which bring each token's reverse KL down to `MODEST_KL`."""
-    s = load_records(records, features)
-    kl = (s.kl / s.student_sumexp)[:, 0].nan_to_num(0, 0, 0)
+    kl = usual_kl(load_records(records, features), features)[:, 0].nan_to_num(0, 0, 0)
     return (kl / MODEST_KL).clamp_(min=1).log2_().ceil_().exp2_()
 
 

@@ -44,7 +44,7 @@ def append(flagged, index, chosen):
 def with_ordinary_sums(s, token, objective, F: tl.constexpr):
     """Backward multiplies and divides the upstream gradient by a row's sum, which must not take it out of fp32."""
     rise = tl.where((s.sumexp > ORDINARY_SUMEXP) & (s.sumexp < INF), log(s.sumexp) / token.gain, 0.0)
-    moved, _, _ = recentred(s, s.peak + rise, s.teacher_peak, token.gain, objective, F)
+    moved, _ = recentred(s, s.peak + rise, s.teacher_peak, token.gain, objective, F)
     return moved
 
 

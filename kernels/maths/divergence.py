@@ -1,22 +1,35 @@
-"""The terms of a divergence, in forms that stay exact when the two sides nearly agree.
+"""The terms of a divergence KL(p || q), where p and q are the two sides' exponentials.
 
-KL(p || q) is summed as `p * f(r)`, with `r = log(q / p)` and `f(r) = exp(r) - 1 - r`. No term is negative, so
-nothing cancels, and an error in either normaliser only enters squared.
+Most rows need only the usual sum of `p * log(p / q)`, which is right to about 1e-6 nats. Where the sides are close,
+that is all there is of a divergence, and its gradient `q - p` cancels too. Those rows also get the close sums, of
+`q - p` and of `p * (exp(r) - 1 - r)`. Both are series in `r = log(q / p)`, which is taken from the difference of
+the logits themselves.
 """
 
 import triton
 import triton.language as tl
 
-from .numerics import INF, exp, log, number, reciprocal
+from .. import features
+from .numerics import (
+    INF,
+    LN_2,
+    LOG2_E,
+    NEAR_ONE,
+    as_mask,
+    exp,
+    log,
+    log1p_series,
+    log2,
+    log_near_one,
+    number,
+    reciprocal,
+)
 
+CLOSE_KL = tl.constexpr(features.CLOSE_KL)
+# Up to this size of `r`, the series are used.
+SMALL = tl.constexpr(0.25)
 # For a log-probability of -inf, where only its exponential and a finite difference are needed.
 IMPOSSIBLE = tl.constexpr(-1e30)
-
-
-@triton.jit
-def kl_term(p, q, r):
-    series = p * r * r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120))))
-    return tl.where(tl.abs(r) < 1 / 4, series, q - p - tl.where(p > 0.0, p * r, 0.0))
 
 
 @triton.jit
@@ -30,86 +43,164 @@ def sides(student, teacher, F: tl.constexpr):
 
 
 @triton.jit
-def log_ratio(student_sumexp, teacher_sumexp, F: tl.constexpr):
-    p, q = sides(student_sumexp, teacher_sumexp, F)
-    return log(q * reciprocal(p))
+def exp_remainder(r):
+    """`exp(r) - 1 - r`, for a `SMALL` r."""
+    return r * r * tl.fma(r, tl.fma(r, tl.fma(r, 1 / 120, 1 / 24), 1 / 6), 1 / 2)
 
 
 @triton.jit
-def regrouped(s, student_drop, teacher_drop, whole_ratio, F: tl.constexpr):
-    """The chain rule: a part adds its own KL, and a term for itself as if it were one class.
+def times(p, log_ratio):
+    """A class that p rules out adds nothing, even at an infinite ratio."""
+    return tl.where(p > 0.0, p * log_ratio, 0.0)
 
-    The drops, in nats, are from the part's peaks to those of the whole, whose `log_ratio` is `whole_ratio`.
-    """
+
+@triton.jit
+def kl_term(p, q, r):
+    """A class's share of KL(p || q), in a form that is never negative."""
+    return tl.where(tl.abs(r) < SMALL, p * exp_remainder(r), q - p - times(p, r))
+
+
+@triton.jit
+def usual_kl(s, F: tl.constexpr):
     p, q = sides(s.student_sumexp, s.teacher_sumexp, F)
-    p_drop, q_drop = sides(student_drop, teacher_drop, F)
-    shrink = exp(p_drop)
-    r = log_ratio(s.student_sumexp, s.teacher_sumexp, F) + (q_drop - p_drop) - whole_ratio
-    return tl.where(shrink > 0.0, s.kl * shrink, 0.0) + kl_term(p * shrink, q * exp(q_drop - whole_ratio), r)
+    return s.kl * reciprocal(p) + log(q * reciprocal(p))
 
 
 @triton.jit
-def normalised(kl, student_sumexp, teacher_sumexp, F: tl.constexpr):
-    """From terms that took the two sumexps to be equal, to the KL within the part."""
-    p, q = sides(student_sumexp, teacher_sumexp, F)
-    return tl.where(kl == INF, INF, kl - kl_term(p, q, log_ratio(student_sumexp, teacher_sumexp, F)))
+def are_close(s, F: tl.constexpr):
+    return as_mask(usual_kl(s, F) < CLOSE_KL)
 
 
 @triton.jit
-def log_probabilities(student, teacher, s, objective):
+def may_be_close(s, F: tl.constexpr):
+    """For skipping the work of close sides, which only a program that has a single row can do."""
+    return are_close(s, F) if len(s.kl.shape) == 0 else tl.full([], 1, tl.int1)
+
+
+@triton.jit
+def exact_difference(a, b):
+    """`a - b` rounded, and what the rounding lost: Knuth's two-sum."""
+    difference = a - b
+    b_part = a - difference
+    return difference, (a - (difference + b_part)) + (b_part - b)
+
+
+@triton.jit
+def exact_log_ratio(student, teacher, s, objective, F: tl.constexpr):
+    """`log(q / p)` at these logits, measured from the peaks of `s`. It is NaN if either is infinite."""
+    gap, lost = exact_difference(student, teacher)
+    peak_gap, peak_lost = exact_difference(s.peak, s.teacher_peak)
+    gain, teacher_gain = number(objective.student_gain), number(objective.teacher_gain)
+    r = tl.fma((gap - peak_gap) + (lost - peak_lost), gain, (teacher - s.teacher_peak) * (gain - teacher_gain))
+    return -r if F.reverse else r
+
+
+@triton.jit
+def log_total_ratio(s, F: tl.constexpr):
+    """`log(sum of q / sum of p)`, of close sides."""
+    p, q = sides(s.student_sumexp, s.teacher_sumexp, F)
+    return log_near_one(q * reciprocal(p), s.excess * reciprocal(p))
+
+
+@triton.jit
+def close_terms(p, q, r, kl):
+    """What a class adds to `excess` and to `close_kl`, given what it adds to `kl`."""
+    small, remainder = tl.abs(r) < SMALL, p * exp_remainder(r)
+    return tl.where(small, tl.fma(p, r, remainder), q - p), tl.where(small, remainder, kl + (q - p))
+
+
+@triton.jit
+def recentred_close_sums(part, moved, p_drop, objective, F: tl.constexpr):
+    """A part's `excess` and `close_kl`, from the peaks of `moved`: the same part, whose p has dropped by `p_drop`."""
+    r, shrink = exact_log_ratio(part.peak, part.teacher_peak, moved, objective, F), exp(p_drop)
+    p, q = sides(moved.student_sumexp, moved.teacher_sumexp, F)
+    excess, close_kl = close_terms(p, q, r, moved.kl)
+    # So far the part is one class. Where that took a series, it lacks what differs within the part.
+    small, own, growth = tl.abs(r) < SMALL, part.excess * shrink, r + exp_remainder(r)
+    excess += tl.where(small, own * (1.0 + growth), 0.0)
+    return excess, close_kl + tl.where(small, times(shrink, part.close_kl) + own * growth, 0.0)
+
+
+@triton.jit
+def kl_of(s, F: tl.constexpr):
+    p, _ = sides(s.student_sumexp, s.teacher_sumexp, F)
+    ratio = log_total_ratio(s, F)
+    of_totals = tl.where(tl.abs(ratio) < SMALL, exp_remainder(ratio), s.excess * reciprocal(p) - ratio)
+    return tl.where(are_close(s, F), s.close_kl * reciprocal(p) - of_totals, usual_kl(s, F))
+
+
+@triton.jit
+def log2_probabilities(student, teacher, s, objective):
     """Of squashed logits, given the whole row's statistics."""
-    log_student = (student - s.peak) * number(objective.student_gain) - log(s.student_sumexp)
-    log_teacher = (teacher - s.teacher_peak) * number(objective.teacher_gain) - log(s.teacher_sumexp)
-    return log_student, log_teacher
-
-
-@triton.jit
-def to_mixture(log_student, log_teacher, beta):
-    """log(mixture / student) and log(mixture / teacher)."""
-    r = tl.maximum(log_teacher, IMPOSSIBLE) - tl.maximum(log_student, IMPOSSIBLE)
-    spread = beta * (1.0 - beta)
-    # The cumulants of a coin that shows the teacher with probability beta.
-    curve = r * r * (spread / 2 + r * (spread * (1.0 - 2 * beta) / 6 + r * (spread * (1.0 - 6 * spread) / 24)))
-    smaller = exp(-tl.abs(r))
-    to_larger = log(tl.where(r > 0.0, beta + (1.0 - beta) * smaller, (1.0 - beta) + beta * smaller))
-    near = tl.abs(r) < 1 / 8
     return (
-        tl.where(near, beta * r + curve, to_larger + tl.maximum(r, 0.0)),
-        tl.where(near, (beta - 1.0) * r + curve, to_larger - tl.minimum(r, 0.0)),
+        tl.fma(student - s.peak, number(objective.student_gain) * LOG2_E, -log2(s.student_sumexp)),
+        tl.fma(teacher - s.teacher_peak, number(objective.teacher_gain) * LOG2_E, -log2(s.teacher_sumexp)),
     )
 
 
 @triton.jit
-def mixture_terms(student, teacher, s, objective):
-    log_student, log_teacher = log_probabilities(student, teacher, s, objective)
-    beta, q, p = number(objective.beta), exp(log_student), exp(log_teacher)
-    from_student, from_teacher = to_mixture(log_student, log_teacher, beta)
-    mixture = beta * p + (1.0 - beta) * q
+def sharpened(r, student, teacher, s, objective, F: tl.constexpr):
+    """From `log(q / p)` of the probabilities as usually found, to the same with all its digits if the sides are close."""
+    if may_be_close(s, F):
+        exact = exact_log_ratio(student, teacher, s, objective, F) - log_total_ratio(s, F)
+        r = tl.where(are_close(s, F) & (tl.abs(exact) < SMALL), exact, r)
+    return r
+
+
+@triton.jit
+def to_mixture(student, teacher, s, objective, F: tl.constexpr):
+    """Both sides' probabilities, then log(mixture / student) and log(mixture / teacher)."""
+    log2_student, log2_teacher = log2_probabilities(student, teacher, s, objective)
+    r = (tl.maximum(log2_student, IMPOSSIBLE) - tl.maximum(log2_teacher, IMPOSSIBLE)) * LN_2
+    r = sharpened(r, student, teacher, s, objective, F)
+    # In units of the likelier side, the mixture is 1 + its shortfall times the other's share.
+    beta, complement, size = number(objective.beta), number(objective.beta_complement), tl.abs(r)
+    larger_share, smaller_share = tl.where(r > 0.0, complement, beta), tl.where(r > 0.0, beta, complement)
+    smaller = exp(-size)
+    shortfall = tl.where(size < SMALL, exp_remainder(-size) - size, smaller - 1.0)
+    to_larger = log_near_one(tl.fma(smaller_share, smaller, larger_share), smaller_share * shortfall)
+    excess = larger_share * -shortfall * reciprocal(smaller)
+    to_smaller = tl.where(excess < NEAR_ONE, log1p_series(excess), to_larger + size)
+    return (
+        tl.exp2(log2_student), tl.exp2(log2_teacher),
+        tl.where(r > 0.0, to_larger, to_smaller), tl.where(r > 0.0, to_smaller, to_larger),
+    )  # fmt: skip
+
+
+@triton.jit
+def mixture_terms(student, teacher, s, objective, F: tl.constexpr):
+    q, p, from_student, from_teacher = to_mixture(student, teacher, s, objective, F)
+    mixture = tl.fma(p, number(objective.beta), q * number(objective.beta_complement))
     return kl_term(q, mixture, from_student), kl_term(p, mixture, from_teacher)
 
 
 @triton.jit
 def divergence_of(s, objective, F: tl.constexpr):
     if F.mixture:
-        beta = number(objective.beta)
-        value = beta * s.teacher_to_mixture + (1.0 - beta) * s.student_to_mixture
+        value = number(objective.beta) * s.teacher_to_mixture + number(objective.beta_complement) * s.student_to_mixture
     else:
-        p, q = sides(s.student_sumexp, s.teacher_sumexp, F)
-        value = tl.where(q > 0.0, s.kl / p, INF - INF)
+        value = kl_of(s, F)
     return tl.where(value < 0.0, 0.0, value)
 
 
 @triton.jit
 def divergence_gradient(student, teacher, s, objective, F: tl.constexpr):
     """With respect to the student's scaled logits."""
-    log_student, log_teacher = log_probabilities(student, teacher, s, objective)
-    q = exp(log_student)
+    log2_student, log2_teacher = log2_probabilities(student, teacher, s, objective)
+    of_student = tl.exp2(log2_student)
     if F.mixture:
-        beta = number(objective.beta)
-        from_student, _ = to_mixture(log_student, log_teacher, beta)
-        gradient = q * (beta - 1.0) * (from_student + s.student_to_mixture)
+        _, _, from_student, _ = to_mixture(student, teacher, s, objective, F)
+        gradient = of_student * -number(objective.beta_complement) * (from_student + s.student_to_mixture)
     elif F.reverse:
-        gradient = tl.where(q == 0.0, 0.0, q * (log_student - log_teacher - s.kl / s.student_sumexp))
+        above_mean = tl.fma(log2_student - log2_teacher, LN_2, -usual_kl(s, F))
+        if may_be_close(s, F):
+            r = sharpened((log2_teacher - log2_student) * LN_2, student, teacher, s, objective, F)
+            above_mean = tl.where(are_close(s, F), -r - kl_of(s, F), above_mean)
+        gradient = tl.where(of_student == 0.0, 0.0, of_student * above_mean)
     else:
-        gradient = q - exp(log_teacher)
+        of_teacher = tl.exp2(log2_teacher)
+        gradient = of_student - of_teacher
+        if may_be_close(s, F):
+            r = sharpened(tl.full(student.shape, INF, tl.float32), student, teacher, s, objective, F)
+            gradient = tl.where(r < INF, of_teacher * (r + exp_remainder(r)), gradient)
     return gradient

@@ -9,6 +9,7 @@ INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+NEAR_ONE = tl.constexpr(1 / 16)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -60,20 +61,30 @@ def exp(x):
 
 
 @triton.jit
-def log(x):
-    """To 2 ulp, or 2e-7 near 1. `tl.log` takes twenty instructions more."""
+def log2(x):
+    """To 2 ulp, or 2e-7 near 1. `tl.log2` takes twenty instructions more."""
     if has_ptx():
-        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1) * LN_2
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
-        result = tl.log(x)
+        result = tl.log2(x)
     return result
+
+
+@triton.jit
+def log(x):
+    return log2(x) * LN_2
+
+
+@triton.jit
+def log1p_series(x):
+    """`log(1 + x)`, for x of a size under `NEAR_ONE`."""
+    return x * tl.fma(x, tl.fma(x, tl.fma(x, tl.fma(x, 1 / 5, -1 / 4), 1 / 3), -1 / 2), 1.0)
 
 
 @triton.jit
 def log_near_one(x, excess):
     """`log(x)`, given also `excess = x - 1` with the digits that `x` has lost."""
-    series = excess * (1.0 + excess * (-1 / 2 + excess * (1 / 3 + excess * (-1 / 4 + excess * (1 / 5)))))
-    return tl.where(tl.abs(excess) < 1 / 16, series, log(x))
+    return tl.where(tl.abs(excess) < NEAR_ONE, log1p_series(excess), log(x))
 
 
 @triton.jit

@@ -11,13 +11,35 @@ import triton.language as tl
 
 from .. import features
 from ..arguments import Array, Statistics
-from .divergence import kl_term, log_ratio, mixture_terms, normalised, regrouped, sides
-from .numerics import INF, INTERPRETED, LOWEST, exp, maximum_or_nan, number, packs, packed_maximum, widened
+from .divergence import (
+    are_close,
+    close_terms,
+    exact_log_ratio,
+    may_be_close,
+    mixture_terms,
+    recentred_close_sums,
+    sides,
+    times,
+)
+from .numerics import (
+    INF,
+    INTERPRETED,
+    LN_2,
+    LOG2_E,
+    LOWEST,
+    exp,
+    maximum_or_nan,
+    number,
+    packed_maximum,
+    packs,
+    widened,
+)
 from .transform import exponential, floored, squashed, squashed_in_pairs
 
 NAMES = tl.constexpr(Statistics._fields)
 FIELDS = tl.constexpr(len(Statistics._fields))
 SUMS = tl.constexpr(features.SUMS)
+CLOSE_SUMS = tl.constexpr(features.CLOSE_SUMS)
 NO_COLUMN = tl.constexpr(2**30)  # leaves room to add a column to it
 
 
@@ -41,8 +63,9 @@ def empty_statistics(zero):
     lowest, column = zero + LOWEST, tl.full(zero.shape, NO_COLUMN, tl.int32)
     return Statistics(
         peak=lowest, sumexp=zero, weighted_mass=zero, class_mass=zero, teacher_peak=lowest, teacher_sumexp=zero,
-        student_sumexp=zero, kl=zero, student_to_mixture=zero, teacher_to_mixture=zero, target_sum=zero,
-        target_mass=zero, weighted_sum=zero, class_sum=zero, moment=zero, sumsq=zero, maxval=zero - INF, argmax=column,
+        student_sumexp=zero, kl=zero, excess=zero, close_kl=zero, student_to_mixture=zero, teacher_to_mixture=zero,
+        target_sum=zero, target_mass=zero, weighted_sum=zero, class_sum=zero, moment=zero, sumsq=zero,
+        maxval=zero - INF, argmax=column,
     )  # fmt: skip
 
 
@@ -62,8 +85,14 @@ def has_sum(fields, index):
 
 
 @triton.constexpr_function
-def without(fields, index):
-    return fields & ~(1 << index)
+def sums_before(fields, index):
+    return (fields & SUMS.value & (1 << index) - 1).bit_count()
+
+
+@triton.constexpr_function
+def usual(fields):
+    """Without the close sums, which are gathered apart and only where they are needed."""
+    return fields & ~CLOSE_SUMS.value
 
 
 @triton.jit
@@ -92,38 +121,68 @@ def added(s, terms, CHOSEN: tl.constexpr):
 
 
 @triton.jit
+def add_two(a, b, other_a, other_b):
+    return a + other_a, b + other_b
+
+
+@triton.jit
+def add_three(a, b, c, other_a, other_b, other_c):
+    return a + other_a, b + other_b, c + other_c
+
+
+@triton.jit
+def sums_of(blocks, AXIS: tl.constexpr):
+    """The sum of each. Sums of everything go a few at a time, because those share the barriers between warps."""
+    TOGETHER: tl.constexpr = 1 if INTERPRETED or AXIS is not None else 3
+    sums = ()
+    for i in tl.static_range(0, len(blocks), TOGETHER):
+        if TOGETHER == 1 or i + 1 == len(blocks):
+            sums += (tl.sum(blocks[i], AXIS, keep_dims=AXIS is not None),)
+        elif i + 2 == len(blocks):
+            sums += tl.reduce((blocks[i], blocks[i + 1]), None, add_two)
+        else:
+            sums += tl.reduce((blocks[i], blocks[i + 1], blocks[i + 2]), None, add_three)
+    return sums
+
+
+@triton.jit
 def summed(terms, others, AXIS: tl.constexpr, CHOSEN: tl.constexpr):
     """The sums that are `CHOSEN`, along `AXIS` or else of everything. The other fields are from `others`."""
-    fields = ()
+    chosen, fields = (), ()
     for i in tl.static_range(FIELDS):
         if has_sum(CHOSEN, i):
-            fields += (tl.sum(terms[i], AXIS, keep_dims=AXIS is not None),)
-        else:
-            fields += (others[i],)
+            chosen += (terms[i],)
+    sums = sums_of(chosen, AXIS)
+    for i in tl.static_range(FIELDS):
+        fields += (sums[sums_before(CHOSEN, i)] if has_sum(CHOSEN, i) else others[i],)
     return Statistics(*fields)
 
 
 @triton.jit
 def recentred(s, peak, teacher_peak, gain, objective, F: tl.constexpr):
-    """The same sums, measured from higher peaks. Also returns how far each side has dropped, for `regrouped`."""
+    """The same sums, measured from higher peaks. The close sums need `recentred_close_sums`, and p's drop, returned too."""
     drop = tl.maximum(s.peak - peak, LOWEST)
     shrink = exponential(drop, gain)
     student_drop, teacher_drop, moment = drop, drop, s.moment * shrink + s.sumexp * shrink * drop
+    p_drop, kl = drop, s.kl
     if F.kl or F.mixture:
         student_drop = drop * number(objective.student_gain)
         teacher_drop = (s.teacher_peak - teacher_peak) * number(objective.teacher_gain)
         moment = s.moment * exp(student_drop) + s.student_sumexp * exp(student_drop) * drop
+        p_drop, q_drop = sides(student_drop, teacher_drop, F)
+        p, _ = sides(s.student_sumexp, s.teacher_sumexp, F)
+        kl = times(exp(p_drop), s.kl + times(p, p_drop - q_drop))
     moved = Statistics(
         peak=peak, sumexp=s.sumexp * shrink, weighted_mass=s.weighted_mass, class_mass=s.class_mass,
         teacher_peak=teacher_peak, teacher_sumexp=s.teacher_sumexp * exp(teacher_drop),
-        student_sumexp=s.student_sumexp * exp(student_drop), kl=s.kl,
+        student_sumexp=s.student_sumexp * exp(student_drop), kl=kl, excess=s.excess, close_kl=s.close_kl,
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=s.target_sum + s.target_mass * drop, target_mass=s.target_mass,
         weighted_sum=s.weighted_sum + s.weighted_mass * drop, class_sum=s.class_sum + s.class_mass * drop,
         moment=moment, sumsq=s.sumsq * shrink * shrink,
         maxval=s.maxval, argmax=s.argmax,
     )  # fmt: skip
-    return moved, student_drop, teacher_drop
+    return moved, p_drop
 
 
 @triton.jit
@@ -209,6 +268,7 @@ def softmax_terms(s, block, u, e, token, F: tl.constexpr):
         peak=s.peak, sumexp=by_column(e, column), weighted_mass=by_column(w * q, column),
         class_mass=tl.where(block.inside, by_column(w, column), 0.0),
         teacher_peak=s.teacher_peak, teacher_sumexp=s.teacher_sumexp, student_sumexp=s.student_sumexp, kl=s.kl,
+        excess=s.excess, close_kl=s.close_kl,
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=by_column(expected, column), target_mass=by_column(q, column),
         weighted_sum=by_column(w * expected, column),
@@ -216,6 +276,16 @@ def softmax_terms(s, block, u, e, token, F: tl.constexpr):
         moment=by_column(e * floored(centred, token.gain), column), sumsq=by_column(e * e, column),
         maxval=s.maxval, argmax=s.argmax,
     )  # fmt: skip
+
+
+@triton.jit
+def divergence_terms(u, v, s, block, objective, F: tl.constexpr):
+    """The student's and the teacher's exponentials, and `p * log2(p / q)`."""
+    student = (u - peak_inside(s.peak, block, objective.squash)) * (number(objective.student_gain) * LOG2_E)
+    teacher_peak = peak_inside(s.teacher_peak, block, objective.teacher_squash)
+    teacher = (v - teacher_peak) * (number(objective.teacher_gain) * LOG2_E)
+    log2_p, log2_q = sides(student, teacher, F)
+    return tl.exp2(student), tl.exp2(teacher), times(tl.exp2(log2_p), log2_p - log2_q)
 
 
 @triton.jit
@@ -229,20 +299,38 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
     if F.kl or F.mixture:
         v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
         if F.mixing:
-            from_student, from_teacher = mixture_terms(u, v, s, objective)
+            from_student, from_teacher = mixture_terms(u, v, s, objective, F)
             terms = replaced(terms, "student_to_mixture", tl.where(block.inside, by_column(from_student, column), 0.0))
             terms = replaced(terms, "teacher_to_mixture", tl.where(block.inside, by_column(from_teacher, column), 0.0))
         else:
-            teacher_peak = peak_inside(s.teacher_peak, block, objective.teacher_squash)
-            student = (u - peak) * number(objective.student_gain)
-            teacher = (v - teacher_peak) * number(objective.teacher_gain)
-            log_p, log_q = sides(student, teacher, F)
-            terms = replaced(terms, "student_sumexp", by_column(exp(student), column))
-            moment = exp(student) * floored(u - s.peak, number(objective.student_gain))
+            student, teacher, kl_in_bits = divergence_terms(u, v, s, block, objective, F)
+            moment = student * floored(u - s.peak, number(objective.student_gain))
+            terms = replaced(terms, "student_sumexp", by_column(student, column))
+            terms = replaced(terms, "teacher_sumexp", by_column(teacher, column))
             terms = replaced(terms, "moment", by_column(moment, column))
-            terms = replaced(terms, "teacher_sumexp", by_column(exp(teacher), column))
-            terms = replaced(terms, "kl", by_column(kl_term(exp(log_p), exp(log_q), log_q - log_p), column))
+            terms = replaced(terms, "kl", by_column(kl_in_bits, column) * LN_2)
     return terms
+
+
+@triton.jit
+def close_sums(s, block, objective, F: tl.constexpr):
+    """What a block adds to each lane's `excess` and `close_kl`, from the peaks of `s`."""
+    block = in_fp32(block)
+    u = squashed_block(block.logits, block, objective.squash, objective.gain)
+    v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
+    student, teacher, kl_in_bits = divergence_terms(u, v, s, block, objective, F)
+    p, q = sides(student, teacher, F)
+    excess, close_kl = close_terms(p, q, exact_log_ratio(u, v, s, objective, F), kl_in_bits * LN_2)
+    return tl.sum(excess, 1, keep_dims=True), tl.sum(close_kl, 1, keep_dims=True)
+
+
+@triton.jit
+def with_close_sums(s, excess, close_kl, F: tl.constexpr):
+    """They are taken where the sides are close. Elsewhere the usual sums give them well enough."""
+    p, q = sides(s.student_sumexp, s.teacher_sumexp, F)
+    close = are_close(s, F)
+    s = replaced(s, "excess", tl.where(close, excess, q - p))
+    return replaced(s, "close_kl", tl.where(close, close_kl, s.kl + (q - p)))
 
 
 @triton.jit
@@ -257,32 +345,26 @@ def absorb(s, blocks, whole, token, objective, FIRST: tl.constexpr, F: tl.conste
         if FIRST:
             s = replaced(replaced(s, "peak", peak), "teacher_peak", teacher_peak)
         else:
-            moved, student_drop, teacher_drop = recentred(s, peak, teacher_peak, token.gain, objective, F)
-            s = replaced(moved, "kl", regrouped(s, student_drop, teacher_drop, 0.0, F)) if F.kl else moved
+            s, _ = recentred(s, peak, teacher_peak, token.gain, objective, F)
         if F.argmax:
             wins = (highest > s.maxval) | ((highest == s.maxval) & (column < s.argmax))
             s = replaced(s, "argmax", tl.where(wins, column, s.argmax))
             s = replaced(s, "maxval", tl.where(wins, highest, s.maxval))
         whole = s
 
+    CHOSEN: tl.constexpr = usual(F.gathered)
     terms = terms_of(whole, in_fp32(blocks[0]), token, objective, F)
     for i in tl.static_range(1, len(blocks)):
-        terms = added(terms, terms_of(whole, in_fp32(blocks[i]), token, objective, F), F.gathered)
-    s = summed(terms, s, 1, F.gathered) if FIRST else added(s, summed(terms, s, 1, F.gathered), F.gathered)
-    if F.kl:
-        s = replaced(s, "kl", normalised(s.kl, s.student_sumexp, s.teacher_sumexp, F))
-    return s
-
-
-@triton.jit
-def settled(values):
-    """Keeps a product from being fused into a sum's first step, which gives each thread a slightly different total."""
-    return values + 0.0
+        terms = added(terms, terms_of(whole, in_fp32(blocks[i]), token, objective, F), CHOSEN)
+    return summed(terms, s, 1, CHOSEN) if FIRST else added(s, summed(terms, s, 1, CHOSEN), CHOSEN)
 
 
 @triton.jit
 def merged(parts, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.constexpr, F: tl.constexpr):
-    """The `CHOSEN` statistics of parts that lie along `AXIS`. Without one, all are of one row, and give scalars."""
+    """The `CHOSEN` statistics of parts that lie along `AXIS`. Without one, all are of one row, and give scalars.
+
+    Not for a kernel that fuses multiplications with additions: each thread would get a slightly different total.
+    """
     return merged_at(parts, tl.max(parts.peak, AXIS, keep_dims=AXIS is not None), gain, objective, AXIS, CHOSEN, F)
 
 
@@ -298,16 +380,14 @@ def merged_at(parts, peak, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.const
         maxval = tl.max(parts.maxval, AXIS, keep_dims=KEEP)
         argmax = tl.min(tl.where(parts.maxval == maxval, parts.argmax, NO_COLUMN), AXIS, keep_dims=KEEP)
         whole = replaced(replaced(whole, "maxval", maxval), "argmax", argmax)
-    moved, student_drop, teacher_drop = recentred(parts, whole.peak, whole.teacher_peak, gain, objective, F)
-    terms = ()
-    for i in tl.static_range(FIELDS):
-        terms += (settled(moved[i]),)
-    whole = summed(Statistics(*terms), whole, AXIS, without(CHOSEN, position("kl")))
-    if has(CHOSEN, position("kl")):
-        _, q = sides(whole.student_sumexp, whole.teacher_sumexp, F)
-        ratio = tl.where(q > 0.0, log_ratio(whole.student_sumexp, whole.teacher_sumexp, F), 0.0)
-        kl = tl.sum(settled(regrouped(parts, student_drop, teacher_drop, ratio, F)), AXIS, keep_dims=KEEP)
-        whole = replaced(whole, "kl", kl)
+    moved, p_drop = recentred(parts, whole.peak, whole.teacher_peak, gain, objective, F)
+    whole = summed(moved, whole, AXIS, usual(CHOSEN))
+    if has(CHOSEN, position("excess")):
+        excess, close_kl = whole.excess, whole.close_kl
+        if may_be_close(whole, F):
+            excesses, close_kls = recentred_close_sums(parts, moved, p_drop, objective, F)
+            excess, close_kl = tl.sum(excesses, AXIS, keep_dims=KEEP), tl.sum(close_kls, AXIS, keep_dims=KEEP)
+        whole = replaced(replaced(whole, "excess", excess), "close_kl", close_kl)
     return whole
 
 

@@ -70,15 +70,16 @@ def address(pointer, strides, row, span, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def load_block(batch, layout, row, span, mask, VECTOR: tl.constexpr, EVICT: tl.constexpr, F: tl.constexpr):
-    logits = tl.load(address(batch.logits, layout.logits, row, span, VECTOR), mask, -INF, eviction_policy=EVICT)
+def load_block(batch, layout, row, span, mask, VECTOR: tl.constexpr, EVICT: tl.constexpr, F: tl.constexpr,
+               PADDING: tl.constexpr = -INF):  # fmt: skip
+    logits = tl.load(address(batch.logits, layout.logits, row, span, VECTOR), mask, PADDING, eviction_policy=EVICT)
     paired, weights = tl.full(logits.shape, 0.0, tl.float32), tl.full(logits.shape, 1.0, tl.float32)
     if F.soft:
         paired = tl.load(
             address(batch.probabilities, layout.paired, row, span, VECTOR), mask, 0.0, eviction_policy=EVICT
         )
     if F.kl or F.mixture:
-        paired = tl.load(address(batch.teacher, layout.paired, row, span, VECTOR), mask, -INF, eviction_policy=EVICT)
+        paired = tl.load(address(batch.teacher, layout.paired, row, span, VECTOR), mask, PADDING, eviction_policy=EVICT)
     if F.weighted and (F.soft or F.smoothing):
         weights = tl.load(address(batch.class_weights, layout.class_weights, row, span, VECTOR), mask, 0.0)
     return Block(logits, paired, weights, span.inside, span.column)

@@ -125,7 +125,7 @@ def speculate(
     plan.prepare(1, speculation, None, *counting, classes, 0, BLOCK)
     plan.rows(programs, loss, 0, *rest)
     sum_losses(plan.reduce, Total(loss), results, programs if tiling.summed else tokens, state)
-# Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave.
+    # Most verifying launches find nothing to do, and even programs that only exit take time: launch one wave.
     return loss, lambda actual: plan.rows.in_one_wave(programs, actual, 1, *rest)
 
 

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..maths.divergence import are_close
 from ..maths.numerics import INTERPRETED
 from ..maths.objective import coefficients, results_of
-from ..maths.statistics import absorb, empty_statistics, overlaid, with_label
+from ..maths.statistics import absorb, close_sums, empty_statistics, overlaid, with_close_sums, with_label
 from ..records import load_record, record_at, store_record
 from ..speculation import consult
 from ..tokens import load_token, load_upstream, store_results
@@ -29,6 +30,19 @@ def load_step(step, batch, layout, row, token, F: tl.constexpr, TILING: tl.const
 
 
 @triton.jit
+def gather_close_sums(s, batch, objective, layout, row, token, F: tl.constexpr, TILING: tl.constexpr):
+    """`s` with its close sums, for which the rows are read again if any of them needs it."""
+    excess, close_kl = s.excess, s.close_kl
+    if tl.max(are_close(s, F).to(tl.int32)) != 0:
+        for step in range(TILING.steps):
+            _, blocks = load_step(step, batch, layout, row, token, F, TILING)
+            for i in tl.static_range(len(blocks)):
+                terms = close_sums(s, blocks[i], objective, F)
+                excess, close_kl = excess + terms[0], close_kl + terms[1]
+    return with_close_sums(s, excess, close_kl, F)
+
+
+@triton.jit
 def narrow_rows(tile, verifying, writing, dreduced, batch, objective, known, records, results, upstream, gradients,
                 layout, tokens, inner_tokens, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     GRADIENT: tl.constexpr = gradients.logits is not None or gradients.probabilities is not None
@@ -48,6 +62,8 @@ def narrow_rows(tile, verifying, writing, dreduced, batch, objective, known, rec
         if F.mixing:
             s = overlaid(whole, s, F.gathered)
         else:
+            if F.kl or F.mixture:
+                s = gather_close_sums(s, batch, objective, layout, row, token, F, TILING)
             s = with_label(s, load_label(batch, layout, row, token, F), token, objective, F)
             s = with_exact_argmax(s, batch, layout, row, token, TILING.classes, 1, F)
         if records is not None:

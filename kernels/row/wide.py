@@ -11,9 +11,19 @@ import triton
 import triton.language as tl
 
 from .. import tiling
-from ..maths.numerics import INTERPRETED, as_mask
+from ..maths.divergence import are_close
+from ..maths.numerics import INF, INTERPRETED, as_mask
 from ..maths.objective import coefficients, results_of
-from ..maths.statistics import absorb, empty_statistics, merged, overlaid, with_label
+from ..maths.statistics import (
+    absorb,
+    close_sums,
+    empty_statistics,
+    merged,
+    overlaid,
+    usual,
+    with_close_sums,
+    with_label,
+)
 from ..records import load_record, record_at, store_record
 from ..speculation import guessed, verified
 from ..tokens import load_token, load_upstream, store_results
@@ -58,10 +68,10 @@ def is_whole(column, classes, TILING: tl.constexpr):
 
 
 @triton.jit
-def body_spans(step, lead, token, classes, F: tl.constexpr, TILING: tl.constexpr):
-    origin = step * (TILING.runs * TILING.lanes * TILING.vector) - lead
+def body_spans(step, lead, token, classes, RUNS: tl.constexpr, F: tl.constexpr, TILING: tl.constexpr):
+    origin = step * (RUNS * TILING.lanes * TILING.vector) - lead
     first, spans = tl.arange(0, TILING.lanes)[:, None] * TILING.vector, ()
-    for run in tl.static_range(tl.constexpr(TILING.runs)):
+    for run in tl.static_range(tl.constexpr(RUNS)):
         skipped = tl.full([], run * TILING.lanes * TILING.vector, tl.int32)
         column = origin + first + skipped
         inside = is_whole(column, classes, TILING)
@@ -83,12 +93,30 @@ def edge_span(lead, token, classes, F: tl.constexpr, TILING: tl.constexpr):
 
 
 @triton.jit
-def load_spans(batch, layout, row, spans, VECTOR: tl.constexpr, EVICT: tl.constexpr, F: tl.constexpr):
+def load_spans(batch, layout, row, spans, VECTOR: tl.constexpr, EVICT: tl.constexpr, F: tl.constexpr,
+               PADDING: tl.constexpr = -INF):  # fmt: skip
     blocks = ()
     for i in tl.static_range(len(spans)):
         span = Span(*spans[i])
-        blocks += (load_block(batch, layout, row, span, span.inside, VECTOR, EVICT, F),)
+        blocks += (load_block(batch, layout, row, span, span.inside, VECTOR, EVICT, F, PADDING),)
     return blocks
+
+
+@triton.jit
+def gather_close_sums(part, s, token, row, batch, objective, layout, classes, F: tl.constexpr, TILING: tl.constexpr):
+    """Reads the part again, a vector a lane at a time, so that this rare work adds nothing to the registers."""
+    RUNS: tl.constexpr = TILING.steps * TILING.runs
+    lead = lead_of(layout, row, TILING)
+    excess = tl.full([tl.constexpr(TILING.lanes), 1], 0.0, tl.float32)
+    close_kl = excess
+    if part == 0:
+        edge = load_spans(batch, layout, row, (edge_span(lead, token, classes, F, TILING),), 1, "", F)
+        excess, close_kl = close_sums(s, edge[0], objective, F)
+    for run in range(RUNS):
+        spans = body_spans(part * RUNS + run, lead, token, classes, 1, F, TILING)
+        terms = close_sums(s, load_spans(batch, layout, row, spans, TILING.vector, "", F)[0], objective, F)
+        excess, close_kl = excess + terms[0], close_kl + terms[1]
+    return tl.sum(excess), tl.sum(close_kl)
 
 
 @triton.jit
@@ -97,14 +125,20 @@ def gather_part(part, token, row, batch, objective, whole, layout, classes, EVIC
     lead = lead_of(layout, row, TILING)
     lanes = empty_statistics(tl.full([tl.constexpr(TILING.lanes), 1], 0.0, tl.float32))
     for step in range(TILING.steps):
-        spans = body_spans(part * TILING.steps + step, lead, token, classes, F, TILING)
+        spans = body_spans(part * TILING.steps + step, lead, token, classes, TILING.runs, F, TILING)
         blocks = load_spans(batch, layout, row, spans, TILING.vector, EVICT, F)
         if F.labels or TILING.ragged:
             if part + step == 0:  # while the body is on its way
                 edge = load_spans(batch, layout, row, (edge_span(lead, token, classes, F, TILING),), 1, "", F)
                 lanes = absorb(lanes, edge, whole, token, objective, True, F)
         lanes = absorb(lanes, blocks, whole, token, objective, False, F)
-    return merged(lanes, token.gain, objective, None, F.gathered, F)
+    s = merged(lanes, token.gain, objective, None, usual(F.gathered), F)
+    if (F.kl or F.mixture) and not F.mixing:
+        excess, close_kl = s.excess, s.close_kl
+        if are_close(s, F):
+            excess, close_kl = gather_close_sums(part, s, token, row, batch, objective, layout, classes, F, TILING)
+        s = with_close_sums(s, excess, close_kl, F)
+    return s
 
 
 @triton.jit
@@ -139,13 +173,15 @@ def statistics_job(tile, token, batch, objective, known, board, records, results
 def gradient_job(tile, token, batch, objective, known, board, state, upstream, dreduced, gradients, layout,
                  inner_tokens, classes, patience, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     ENTROPY: tl.constexpr = upstream.dentropy is not None
+    VECTOR: tl.constexpr = TILING.vector
     part, row = tile - token.index * TILING.parts, locate_row(token.index, inner_tokens)
     lead = lead_of(layout, row, TILING)
-    has_edge = part == 0 if F.labels or TILING.ragged else False
+    has_edge = as_mask(part == 0) if F.labels or TILING.ragged else False
     for step in range(TILING.steps):
-        spans = body_spans(part * TILING.steps + step, lead, token, classes, F, TILING)
+        spans = body_spans(part * TILING.steps + step, lead, token, classes, TILING.runs, F, TILING)
         if token.counted:
-            blocks = load_spans(batch, layout, row, spans, TILING.vector, "evict_first", F)
+            # What is not read is not written either, and zeros take fewer instructions to pad with.
+            blocks = load_spans(batch, layout, row, spans, VECTOR, "evict_first", F, 0.0)
             if known is not None:
                 s = load_record(known, token, F)
             if board is not None:
@@ -156,9 +192,19 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
                 else:
                     s = with_label(polled, label, token, objective, F)
             k = coefficients(s, load_upstream(upstream, dreduced, token), token, objective, F)
-            write_gradients(
-                gradients, layout, row, spans, blocks, s, k, token, objective, TILING.vector, False, ENTROPY, F
-            )
+            if (F.kl or F.mixture) and are_close(s, F):  # read again, for the reason that `gather_close_sums` gives
+                for run in range(TILING.runs):
+                    one = body_spans(
+                        (part * TILING.steps + step) * TILING.runs + run, lead, token, classes, 1, F, TILING
+                    )
+                    again = load_spans(batch, layout, row, one, VECTOR, "evict_first", F)
+                    write_gradients(
+                        gradients, layout, row, one, again, s, k, token, objective, VECTOR, False, ENTROPY, F
+                    )
+            else:
+                write_gradients(
+                    gradients, layout, row, spans, blocks, s, k, token, objective, VECTOR, False, ENTROPY, F
+                )
             if has_edge & (step == 0):
                 edge = (edge_span(lead, token, classes, F, TILING),)
                 ends = load_spans(batch, layout, row, edge, 1, "", F)

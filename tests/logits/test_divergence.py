@@ -92,6 +92,47 @@ def test_late_in_training(beta, classes, scale):
     assert divergence(teacher, teacher, beta=beta) < 1e-12
 
 
+def assert_digits(logits, teacher, **options):
+    """Each token's value and gradient is within 1% of float64's, however small."""
+    (loss, gradient), (expected, exact) = both(logits, teacher, reduction="none", **options)
+    assert (loss / expected - 1).abs().max() < 0.01
+    assert max(map(relative_error, gradient, exact)) < 0.01
+
+
+@each_kind
+@both_widths
+def test_both_sides_sure_of_one_class(beta, classes):
+    logits, teacher = randn(3, classes, scale=1), randn(3, classes, scale=1)
+    logits[:, 5], teacher[:, 5] = logits.logsumexp(1) + 20, teacher.logsumexp(1) + 20.5
+    assert_digits(logits, teacher, beta=beta)
+
+
+@each_kind
+@both_widths
+@pytest.mark.parametrize(("shared", "own"), [(0, 0), (-9, 0), (30, 0), (0, 13), (0, 3000)])
+def test_sides_that_differ_in_their_last_digits(beta, classes, shared, own):
+    teacher = randn(3, classes) + shared
+    assert_digits(teacher + own + randn(3, classes, scale=1e-5), teacher, beta=beta, temperature=0.7)
+
+
+@each_kind
+@both_widths
+def test_each_degree_of_closeness(beta, classes):
+    """On both sides of the KL under which the close sums are taken, in one batch."""
+    teacher, noise = randn(8, classes), oracle.tensor([1e-4, 3e-3, 0.02, 0.03, 0.035, 0.05, 0.2, 1])[:, None]
+    assert_digits(teacher + noise * randn(8, classes, scale=1), teacher, beta=beta)
+
+
+@both_widths
+@pytest.mark.parametrize("beta", [1e-9, 1e-4, 1 - 1e-7, 1 - 1e-10])
+@pytest.mark.parametrize("top_classes_only", [False, True])
+def test_beta_near_its_ends(beta, classes, top_classes_only):
+    logits, teacher = randn(3, classes), randn(3, classes)
+    if top_classes_only:
+        teacher = teacher.masked_fill(teacher < teacher.topk(5).values[:, -1:], -math.inf)
+    assert_digits(logits, teacher, beta=beta)
+
+
 @each_kind
 @both_widths
 def test_far_from_agreement(beta, classes):

@@ -1,15 +1,20 @@
 """`kernels/maths/divergence.py` in PyTorch, whose `tanh` and `log1p` take the place of its series."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...kernels.arguments import Objective, Statistics
-from ...kernels.features import Features
+from ...kernels.features import CLOSE_KL, Features
 
 IMPOSSIBLE = -1e30
+# Up to this size of `r`, a term is taken from `r` and not from the difference of two probabilities.
+SMALL = 0.25
+
+
+def sides(student: Tensor, teacher: Tensor, features: Features) -> tuple[Tensor, Tensor]:
+    return (student, teacher) if features.reverse else (teacher, student)
 
 
 def expm1_(x: Tensor) -> Tensor:
@@ -18,29 +23,78 @@ def expm1_(x: Tensor) -> Tensor:
     return half.div_(half.mul(-0.5).add_(0.5))
 
 
+def exp_remainder(r: Tensor) -> Tensor:
+    """`exp(r) - 1 - r`, for a `SMALL` r. The series has enough terms for its dtype."""
+    last = 13 if r.dtype == torch.float64 else 6
+    total = r / math.factorial(last)
+    for power in range(last - 1, 1, -1):
+        total.add_(1 / math.factorial(power)).mul_(r)
+    return total.mul_(r)
+
+
+def times(p: Tensor, log_ratio: Tensor) -> Tensor:
+    """A class that p rules out adds nothing. A NaN among the logits still shows, in the sums of the exponentials."""
+    return (p * log_ratio).nan_to_num_(0, math.inf, -math.inf)
+
+
 def kl_term(p: Tensor, q: Tensor, r: Tensor) -> Tensor:
-    """`q - p - p r`, where `r` is `log(q / p)`. It blends its two forms, since `where` is slow on a CPU."""
-    near = r.nan_to_num(1).clamp_(-1, 1)
-    is_far = near.abs().floor_()
-    far = (q - p).sub_((p * r).nan_to_num_(0, math.inf, -math.inf)).mul_(is_far)
-    return far.addcmul_(expm1_(near.clone()).sub_(near).mul_(p), is_far.neg_().add_(1))
+    return torch.where(r.abs() < SMALL, exp_remainder(r).mul_(p), (q - p).sub_(times(p, r)))
 
 
-def sides(student: Tensor, teacher: Tensor, features: Features) -> tuple[Tensor, Tensor]:
-    return (student, teacher) if features.reverse else (teacher, student)
+def usual_kl(s: Statistics, features: Features) -> Tensor:
+    p, q = sides(s.student_sumexp, s.teacher_sumexp, features)
+    return s.kl / p + (q / p).log()
 
 
-def regrouped(
-    s: Statistics, student_drop: Tensor, teacher_drop: Tensor, whole: Statistics, features: Features
+def are_close(s: Statistics, features: Features) -> Tensor:
+    return usual_kl(s, features) < CLOSE_KL
+
+
+def may_be_close(s: Statistics, features: Features) -> bool:
+    """Only on a CPU can the host ask without waiting."""
+    return not s.kl.is_cpu or bool(are_close(s, features).numpy().any())
+
+
+def exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    difference = a - b
+    b_part = a - difference
+    return difference, (difference + b_part).neg_().add_(a).add_(b_part.sub_(b))
+
+
+def exact_log_ratio(
+    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
 ) -> Tensor:
-    (p, q), (p_drop, q_drop) = (
-        sides(s.student_sumexp, s.teacher_sumexp, features),
-        sides(student_drop, teacher_drop, features),
-    )
-    whole_p, whole_q = sides(whole.student_sumexp, whole.teacher_sumexp, features)
-    ratio, shrink = torch.where(whole_q > 0, (whole_q / whole_p).log(), 0), p_drop.exp()
-    own = torch.where(shrink > 0, s.kl * shrink, 0)
-    return own + kl_term(p * shrink, q * (q_drop - ratio).exp(), (q / p).log() + (q_drop - p_drop) - ratio)
+    (gap, lost), (peak_gap, peak_lost) = exact_difference(student, teacher), exact_difference(s.peak, s.teacher_peak)
+    r = gap.sub_(peak_gap).add_(lost.sub_(peak_lost)).mul_(objective.student_gain)
+    r += (teacher - s.teacher_peak).mul_(objective.student_gain - objective.teacher_gain)
+    return r.neg_() if features.reverse else r
+
+
+def log_total_ratio(s: Statistics, features: Features) -> Tensor:
+    p, _ = sides(s.student_sumexp, s.teacher_sumexp, features)
+    return (s.excess / p).log1p_()
+
+
+def close_terms(p: Tensor, q: Tensor, r: Tensor, kl: Tensor) -> tuple[Tensor, Tensor]:
+    small, remainder, excess = r.abs() < SMALL, exp_remainder(r).mul_(p), q - p
+    return torch.where(small, remainder.addcmul(p, r), excess), torch.where(small, remainder, excess + kl)
+
+
+def recentred_close_sums(
+    part: Statistics, moved: Statistics, p_drop: Tensor, objective: Objective, features: Features
+) -> tuple[Tensor, Tensor]:
+    r, shrink = exact_log_ratio(part.peak, part.teacher_peak, moved, objective, features), p_drop.exp()
+    excess, close_kl = close_terms(*sides(moved.student_sumexp, moved.teacher_sumexp, features), r, moved.kl)
+    small, own, growth = r.abs() < SMALL, part.excess * shrink, r.expm1()
+    excess += torch.where(small, own * (1 + growth), 0)
+    return excess, close_kl + torch.where(small, times(shrink, part.close_kl) + own * growth, 0)
+
+
+def kl_of(s: Statistics, features: Features) -> Tensor:
+    p, _ = sides(s.student_sumexp, s.teacher_sumexp, features)
+    ratio = log_total_ratio(s, features)
+    of_totals = torch.where(ratio.abs() < SMALL, exp_remainder(ratio), s.excess / p - ratio)
+    return torch.where(are_close(s, features), s.close_kl / p - of_totals, usual_kl(s, features))
 
 
 def log_probabilities(student: Tensor, teacher: Tensor, s: Statistics, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -50,36 +104,61 @@ def log_probabilities(student: Tensor, teacher: Tensor, s: Statistics, objective
     )
 
 
-def to_mixture(log_student: Tensor, log_teacher: Tensor, beta: Any) -> tuple[Tensor, Tensor]:
-    r = log_teacher.clamp(min=IMPOSSIBLE) - log_student.clamp(min=IMPOSSIBLE)
-    share = r.new_zeros(()) + beta
-    to_larger = expm1_(r.abs().neg_()).mul_(torch.where(r > 0, 1 - share, share)).log1p_()
-    return to_larger + r.clamp(min=0), to_larger.sub_(r.clamp_(max=0))
+def sharpened(
+    r: Tensor, student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
+) -> Tensor:
+    if not may_be_close(s, features):
+        return r
+    exact = exact_log_ratio(student, teacher, s, objective, features).sub_(log_total_ratio(s, features))
+    return torch.where(are_close(s, features) & (exact.abs() < SMALL), exact, r)
 
 
-def mixture_terms(student: Tensor, teacher: Tensor, s: Statistics, objective: Objective) -> tuple[Tensor, Tensor]:
+def log_mixture(r: Tensor, share: Tensor, other_share: Tensor) -> Tensor:
+    """`log(mixture / side)`, for a side with this `share`, whose probability is `exp(-r)` times the other's."""
+    excess = expm1_(r.clamp(max=1)).mul_(other_share)
+    if_large = torch.logaddexp(r + other_share.log(), share.log())
+    excess = torch.where(r < 1, excess, r.exp().sub_(1).mul_(other_share))
+    return torch.where(excess.abs() < 0.5, excess.log1p(), if_large)
+
+
+def mixture_inputs(
+    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Both sides' probabilities, `log(student / teacher)`, and both sides' shares of the mixture."""
     log_student, log_teacher = log_probabilities(student, teacher, s, objective)
-    from_student, from_teacher = to_mixture(log_student, log_teacher, objective.beta)
-    q, p = log_student.exp_(), log_teacher.exp_()
-    mixture = torch.lerp(q, p, objective.beta)
-    return kl_term(q, mixture, from_student), kl_term(p, mixture, from_teacher)
+    r = log_student.clamp(min=IMPOSSIBLE).sub_(log_teacher.clamp(min=IMPOSSIBLE))
+    r, zero = sharpened(r, student, teacher, s, objective, features), r.new_zeros(())
+    return log_student.exp_(), log_teacher.exp_(), r, zero + objective.beta_complement, zero + objective.beta
+
+
+def mixture_terms(
+    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
+) -> tuple[Tensor, Tensor]:
+    q, p, r, complement, beta = mixture_inputs(student, teacher, s, objective, features)
+    mixture = (p * beta).addcmul_(q, complement)
+    from_teacher = kl_term(p, mixture, log_mixture(r, beta, complement))
+    return kl_term(q, mixture, log_mixture(r.neg_(), complement, beta)), from_teacher
 
 
 def divergence_of(s: Statistics, objective: Objective, features: Features) -> Tensor:
     if features.mixture:
-        return (objective.beta * s.teacher_to_mixture + (1 - objective.beta) * s.student_to_mixture).clamp_(min=0)
-    p, q = sides(s.student_sumexp, s.teacher_sumexp, features)
-    return torch.where(q > 0, s.kl / p, math.nan).clamp_(min=0)
+        return (objective.beta * s.teacher_to_mixture + objective.beta_complement * s.student_to_mixture).clamp_(min=0)
+    return kl_of(s, features).clamp_(min=0)
 
 
 def divergence_gradient(
     student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
 ) -> Tensor:
-    log_student, log_teacher = log_probabilities(student, teacher, s, objective)
-    q = log_student.exp()
     if features.mixture:
-        from_student, _ = to_mixture(log_student, log_teacher, objective.beta)
-        return from_student.add_(s.student_to_mixture).mul_(q).mul_(objective.beta - 1)
+        q, _, r, complement, beta = mixture_inputs(student, teacher, s, objective, features)
+        return log_mixture(r.neg_(), complement, beta).add_(s.student_to_mixture).mul_(q).mul_(-complement)
+    log_student, log_teacher = log_probabilities(student, teacher, s, objective)
     if features.reverse:
-        return log_student.sub_(log_teacher).sub_(s.kl / s.student_sumexp).mul_(q).masked_fill_(q == 0, 0)
-    return q.sub_(log_teacher.exp_())
+        r, q = sharpened(log_teacher.sub_(log_student), student, teacher, s, objective, features), log_student.exp_()
+        return r.neg_().sub_(kl_of(s, features)).mul_(q).masked_fill_(q == 0, 0)
+    p = log_teacher.exp_()
+    gradient = log_student.exp_().sub_(p)
+    if not may_be_close(s, features):
+        return gradient
+    r = sharpened(p.new_full((), math.inf), student, teacher, s, objective, features)
+    return torch.where(r < math.inf, exp_remainder(r).add_(r).mul_(p), gradient)

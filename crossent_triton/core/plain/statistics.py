@@ -8,7 +8,16 @@ from torch import Tensor
 
 from ...kernels.arguments import Batch, Objective, Statistics
 from ...kernels.features import SUMS, Features, pair_starts
-from .divergence import kl_term, mixture_terms, regrouped, sides
+from .divergence import (
+    are_close,
+    close_terms,
+    exact_log_ratio,
+    may_be_close,
+    mixture_terms,
+    recentred_close_sums,
+    sides,
+    times,
+)
 
 ARGMAX = Statistics._fields.index("argmax")
 
@@ -116,23 +125,33 @@ def softmax_sums(s: Statistics, slab: Slab, centred: Tensor, tokens: Tokens, fea
 def divergence_sums(s: Statistics, slab: Slab, centred: Tensor, objective: Objective, features: Features) -> Statistics:
     teacher_peak = slab.teacher.amax(1, keepdim=True).clamp_(min=lowest(centred))
     student, teacher = centred * objective.student_gain, (slab.teacher - teacher_peak).mul_(objective.teacher_gain)
+    log_p, log_q = sides(student, teacher, features)
+    log_ratio = log_p - log_q
+    p, q = log_p.exp_(), log_q.exp_()  # and so `student` and `teacher` too
+    kl = times(p, log_ratio)
+    del log_ratio
     s = s._replace(
-        teacher_peak=teacher_peak, teacher_sumexp=row_sum(teacher.exp()), student_sumexp=row_sum(student.exp())
+        teacher_peak=teacher_peak, teacher_sumexp=row_sum(teacher), student_sumexp=row_sum(student), kl=row_sum(kl)
     )
     if features.entropy:
-        s = s._replace(moment=row_sum(student.exp().mul_(centred.clamp(min=lowest(centred)))))
-    if not features.kl:
-        return s
-    (log_p, log_q), (p, q) = sides(student, teacher, features), sides(s.student_sumexp, s.teacher_sumexp, features)
-    log_q -= torch.where(q > 0, (q / p).log(), 0)
-    return s._replace(kl=row_sum(kl_term(log_p.exp(), log_q.exp(), log_q - log_p)))
+        s = s._replace(moment=row_sum(centred.clamp(min=lowest(centred)).mul_(student)))
+    total_p, total_q = sides(s.student_sumexp, s.teacher_sumexp, features)
+    excess, close_kl = total_q - total_p, s.kl + (total_q - total_p)
+    if may_be_close(s, features):
+        excesses, close_kls = close_terms(p, q, exact_log_ratio(slab.u, slab.teacher, s, objective, features), kl)
+        close = are_close(s, features)
+        excess, close_kl = (
+            torch.where(close, row_sum(excesses), excess),
+            torch.where(close, row_sum(close_kls), close_kl),
+        )
+    return s._replace(excess=excess, close_kl=close_kl)
 
 
 def gather(
     slab: Slab, tokens: Tokens, known: Statistics | None, objective: Objective, features: Features
 ) -> Statistics:
     if known is not None:
-        from_student, from_teacher = mixture_terms(slab.u, slab.teacher, known, objective)
+        from_student, from_teacher = mixture_terms(slab.u, slab.teacher, known, objective, features)
         return known._replace(student_to_mixture=row_sum(from_student), teacher_to_mixture=row_sum(from_teacher))
     zero = slab.u.new_zeros(len(slab.u), 1)
     s = Statistics(*[zero] * len(Statistics._fields))._replace(argmax=zero.long() + 2**30, maxval=zero - math.inf)
@@ -170,9 +189,11 @@ def merged(parts: Statistics, gain: Any, objective: Objective, features: Feature
             teacher_sumexp=parts.teacher_sumexp * drops[1].exp(),
             moment=parts.moment * drops[0].exp() + parts.student_sumexp * drops[0].exp() * drop,
         )  # fmt: skip
+        (p_drop, q_drop), (p, _) = sides(*drops, features), sides(parts.student_sumexp, parts.teacher_sumexp, features)
+        moved = moved._replace(peak=peak, kl=times(p_drop.exp(), parts.kl + times(p, p_drop - q_drop)))
+        excess, close_kl = recentred_close_sums(parts, moved, p_drop, objective, features)
+        moved = moved._replace(excess=excess, close_kl=close_kl)
     whole = Statistics(*[each.sum(0) if SUMS >> i & 1 else each for i, each in enumerate(moved)])._replace(peak=peak)
-    if features.kl:
-        whole = whole._replace(kl=regrouped(parts, *drops, whole, features).sum(0))
     if features.argmax:
         maxval = parts.maxval.amax(0)
         whole = whole._replace(maxval=maxval, argmax=torch.where(parts.maxval == maxval, parts.argmax, 2**30).amin(0))
