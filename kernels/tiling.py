@@ -32,6 +32,8 @@ class Part(NamedTuple):
 
 
 PART = Part(warps=4, runs=4)
+# For a part of two operands. With a few more, the compiler would leave room for one program fewer in eight.
+PAIRED_REGISTERS = 64
 # With no gradient behind them, statistics take a whole row to a program.
 STREAMING = Part(warps=8, runs=4)
 # How far the gradient is behind. On an H200 a lag of under a third of L2 was already 15% slower.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import tiling
-from ..maths.numerics import INTERPRETED
+from ..maths.numerics import INTERPRETED, halves_of
 from ..maths.statistics import added, replaced
 from ..records import record_at, store_record_in_halves
 from ..tokens import load_token
@@ -19,11 +19,6 @@ def tile_at(tile, row_tiles, column_tiles):
     rows = tl.minimum(row_tiles - first, GROUP)
     within = tile % (GROUP * column_tiles)
     return first + within % rows, within // rows
-
-
-@triton.jit
-def halves_of(z):
-    return tl.split(tl.permute(tl.reshape(z, [z.shape[0], 2, z.shape[1] // 2]), [0, 2, 1]))
 
 
 @triton.jit

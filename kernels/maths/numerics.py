@@ -107,6 +107,12 @@ def packed_maximum(a, b):
 
 
 @triton.jit
+def halves_of(block):
+    """Its left columns and its right ones."""
+    return tl.split(tl.permute(tl.reshape(block, [block.shape[0], 2, block.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
 def as_mask(condition):
     """The interpreter gives a comparison of scalars their dtype, and then fails to broadcast it as a mask."""
     return tl.full([], 1, tl.int1) & condition

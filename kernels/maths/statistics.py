@@ -28,6 +28,7 @@ from .numerics import (
     LOG2_E,
     LOWEST,
     exp,
+    halves_of,
     maximum_or_nan,
     number,
     packed_maximum,
@@ -191,13 +192,33 @@ def by_column(values, column):
 
 
 @triton.jit
+def products_by_column(a, b, column):
+    """`by_column(a * b)`, in one instruction a product."""
+    if INTERPRETED or column.shape[1] > 1 or a.shape[1] == 1:
+        total = by_column(a * b, column)
+    else:
+        total = plus_products(tl.zeros([a.shape[0], 1], tl.float32), a, b)
+    return total
+
+
+@triton.jit
+def plus_products(total, a, b):
+    if a.shape[1] == 1:
+        total = tl.fma(a, b, total)
+    else:
+        a_left, a_right = halves_of(a)
+        b_left, b_right = halves_of(b)
+        total = plus_products(plus_products(total, a_left, b_left), a_right, b_right)
+    return total
+
+
+@triton.jit
 def highest_pair(values):
     """Of each lane's half-precision values, the highest in an even column and the highest in an odd one."""
     if values.shape[1] == 2:
         pair = values
     else:
-        halves = tl.reshape(values, [values.shape[0], 2, values.shape[1] // 2])
-        left, right = tl.split(tl.permute(halves, [0, 2, 1]))
+        left, right = halves_of(values)
         pair = highest_pair(packed_maximum(left, right))
     return pair
 
@@ -273,19 +294,19 @@ def softmax_terms(s, block, u, e, token, F: tl.constexpr):
         target_sum=by_column(expected, column), target_mass=by_column(q, column),
         weighted_sum=by_column(w * expected, column),
         class_sum=tl.where(block.inside, by_column(w * centred, column), 0.0),
-        moment=by_column(e * floored(centred, token.gain), column), sumsq=by_column(e * e, column),
+        moment=products_by_column(e, floored(centred, token.gain), column), sumsq=products_by_column(e, e, column),
         maxval=s.maxval, argmax=s.argmax,
     )  # fmt: skip
 
 
 @triton.jit
 def divergence_terms(u, v, s, block, objective, F: tl.constexpr):
-    """The student's and the teacher's exponentials, and `p * log2(p / q)`."""
+    """The student's and the teacher's exponentials, and `log2(p / q)`, or zero where p is."""
     student = (u - peak_inside(s.peak, block, objective.squash)) * (number(objective.student_gain) * LOG2_E)
     teacher_peak = peak_inside(s.teacher_peak, block, objective.teacher_squash)
     teacher = (v - teacher_peak) * (number(objective.teacher_gain) * LOG2_E)
     log2_p, log2_q = sides(student, teacher, F)
-    return tl.exp2(student), tl.exp2(teacher), times(tl.exp2(log2_p), log2_p - log2_q)
+    return tl.exp2(student), tl.exp2(teacher), tl.where(tl.exp2(log2_p) > 0.0, log2_p - log2_q, 0.0)
 
 
 @triton.jit
@@ -303,12 +324,13 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
             terms = replaced(terms, "student_to_mixture", tl.where(block.inside, by_column(from_student, column), 0.0))
             terms = replaced(terms, "teacher_to_mixture", tl.where(block.inside, by_column(from_teacher, column), 0.0))
         else:
-            student, teacher, kl_in_bits = divergence_terms(u, v, s, block, objective, F)
+            student, teacher, log2_ratio = divergence_terms(u, v, s, block, objective, F)
+            p, _ = sides(student, teacher, F)
             moment = student * floored(u - s.peak, number(objective.student_gain))
             terms = replaced(terms, "student_sumexp", by_column(student, column))
             terms = replaced(terms, "teacher_sumexp", by_column(teacher, column))
             terms = replaced(terms, "moment", by_column(moment, column))
-            terms = replaced(terms, "kl", by_column(kl_in_bits, column) * LN_2)
+            terms = replaced(terms, "kl", products_by_column(p, log2_ratio, column) * LN_2)
     return terms
 
 
@@ -318,9 +340,9 @@ def close_sums(s, block, objective, F: tl.constexpr):
     block = in_fp32(block)
     u = squashed_block(block.logits, block, objective.squash, objective.gain)
     v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
-    student, teacher, kl_in_bits = divergence_terms(u, v, s, block, objective, F)
+    student, teacher, log2_ratio = divergence_terms(u, v, s, block, objective, F)
     p, q = sides(student, teacher, F)
-    excess, close_kl = close_terms(p, q, exact_log_ratio(u, v, s, objective, F), kl_in_bits * LN_2)
+    excess, close_kl = close_terms(p, q, exact_log_ratio(u, v, s, objective, F), p * log2_ratio * LN_2)
     return tl.sum(excess, 1, keep_dims=True), tl.sum(close_kl, 1, keep_dims=True)
 
 

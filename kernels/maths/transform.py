@@ -69,17 +69,6 @@ def exponential(centred, gain):
 
 
 @triton.jit
-def exponential_from(u, peak, gain, ROUNDED: tl.constexpr):
-    """`exponential(u - peak)`. A `ROUNDED` u, from a softcap or a matmul, has no digits that subtracting would save."""
-    if ROUNDED:
-        rate = gain * LOG2_E
-        e = tl.exp2(tl.fma(u, tl.broadcast_to(rate, u.shape), tl.broadcast_to(-peak * rate, u.shape)))
-    else:
-        e = exponential(u - peak, gain)
-    return e
-
-
-@triton.jit
 def floored(centred, gain):
     """For multiplying by its exponential: unchanged until that is zero, and never so low that 0 * -inf arises."""
     return tl.maximum(centred, -128.0 / gain)

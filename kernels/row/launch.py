@@ -58,7 +58,7 @@ def sweep(
     key = features, logits.device, classes, size_key(shape), signature(*batch, *objective, known, *written)
     if (plan := launchers.get(key)) is None:
         jobs = "statistics" if gradients is NO_GRADIENTS else "gradient"
-        plan = remember(key, Plan(batch, gradients, features, jobs, total.loss is not None, tokens))
+        plan = remember(key, Plan(batch, objective, gradients, features, jobs, total.loss is not None, tokens))
     tiling = plan.tiling
     if tiling.wide:
         programs = tokens * tiling.parts
@@ -98,7 +98,7 @@ def speculate(
     arguments = *batch, *objective, *results, gradient, normalizer, known, records, latest
     key = features, logits.device, classes, size_key(shape), None, signature(*arguments)
     if (plan := launchers.get(key)) is None:
-        plan = remember(key, Plan(batch, gradients, features, "both", results.loss is None, tokens))
+        plan = remember(key, Plan(batch, objective, gradients, features, "both", results.loss is None, tokens))
     tiling, layout, loss = plan.tiling, plan.layout, latest.new_empty(())
     rest: tuple[Any, ...]
     counting = batch.labels, batch.class_weights, normalizer, objective.ignore_index, tokens

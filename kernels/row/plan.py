@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import tiling as table
-from ..arguments import Batch, Gradients
-from ..features import Features
+from ..arguments import Batch, Gradients, Objective
+from ..features import Features, features_of
 from ..finish import board_kernel, reduce_kernel
 from ..maths.numerics import INTERPRETED
 from ..speculation import prepare_kernel
-from ..triton_internals import Launcher, machine_of
+from ..triton_internals import Launcher, machine_of, register_limit
 from .blocks import Layout, Strides
 from .narrow import narrow_kernel
 from .wide import row_kernel, verify_kernel
@@ -37,11 +37,24 @@ def strides_of(tensor: Tensor | None, logits: Tensor, vector: int) -> Strides | 
     return Strides(*starts[1:], tensor.stride(-1), IN_STEP[in_step and tensor.stride(-1) == 1])
 
 
+def is_bare_pair(objective: Objective, features: Features) -> bool:
+    """Whether the loss is a KL or one against probabilities, with no option that takes registers."""
+    bare = features_of(divergence="forward"), features_of(divergence="reverse"), features_of(soft=True)
+    return features in bare and objective.squash is None and objective.teacher_squash is None
+
+
 class Plan:
     """`jobs` is "statistics", "gradient" or "both". The count of tokens may change from call to call."""
 
     def __init__(
-        self, batch: Batch, gradients: Gradients, features: Features, jobs: str, summed: bool, tokens: int
+        self,
+        batch: Batch,
+        objective: Objective,
+        gradients: Gradients,
+        features: Features,
+        jobs: str,
+        summed: bool,
+        tokens: int,
     ) -> None:
         logits, paired = batch.logits, batch.probabilities if batch.teacher is None else batch.teacher
         classes, device, starts = logits.shape[-1], logits.device, row_starts(logits)
@@ -65,11 +78,15 @@ class Plan:
         matrices |= {"dlogits": gradients.logits, "dprobabilities": gradients.probabilities}
         strides: Any = {name: strides_of(each, logits, tiling.vector) for name, each in matrices.items()}
         self.layout = Layout(**strides, skew=starts[0])
-        self.rows = Launcher(row_kernel if tiling.wide else narrow_kernel, device, tiling.warps, fused=not tiling.wide)
-        self.reduce = Launcher(reduce_kernel, device, 16)
-        self.prepare = Launcher(prepare_kernel, device, 16)
-        self.finish = Launcher(board_kernel, device)
         if tiling.wide:
+            limited = jobs == "both" and is_bare_pair(objective, features)
+            limit = register_limit(device, table.PAIRED_REGISTERS if limited else None)
+            self.rows = Launcher(row_kernel, device, tiling.warps, **limit)
             self.verify = Launcher(verify_kernel, device, tiling.warps)
             self.lag = table.lag_of(tiling, self.bytes_a_logit, machine)
             self.shape = table.merging_shape(tiling.parts, tiling.vector, True, MERGED_RECORDS)
+        else:
+            self.rows = Launcher(narrow_kernel, device, tiling.warps, fused=True)
+        self.reduce = Launcher(reduce_kernel, device, 16)
+        self.prepare = Launcher(prepare_kernel, device, 16)
+        self.finish = Launcher(board_kernel, device)

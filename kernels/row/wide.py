@@ -2,17 +2,13 @@
 
 That part is `lag` programs behind: far enough for its row's statistics to be posted, and near enough for L2 to
 hold it still. Given only one of the two jobs, the kernel does that alone.
-
-Parts are cut where memory is aligned, not where the row begins, and are read in vectors of 16 bytes. The ragged
-ends of a row and the vector that holds its label are left out, and form an edge block of one logit a lane.
 """
 
 import triton
 import triton.language as tl
 
-from .. import tiling
 from ..maths.divergence import are_close
-from ..maths.numerics import INF, INTERPRETED, as_mask
+from ..maths.numerics import INTERPRETED, as_mask
 from ..maths.objective import coefficients, results_of
 from ..maths.statistics import (
     absorb,
@@ -29,77 +25,20 @@ from ..speculation import guessed, verified
 from ..tokens import load_token, load_upstream, store_results
 from .blocks import (
     Span,
-    load_block,
     load_label,
     locate_row,
-    row_offset,
     store_block,
     with_exact_argmax,
     write_gradients,
 )
 from .board import await_row
-
-LINE = tl.constexpr(tiling.LINE)
+from .spans import body_spans, edge_span, lead_of, load_spans
 
 
 @triton.jit
 def quotient(tile, PARTS: tl.constexpr):
     """Unsigned, which is cheaper."""
     return (tile.to(tl.uint32) // PARTS).to(tl.int32)
-
-
-@triton.jit
-def lead_of(layout, row, TILING: tl.constexpr):
-    """The columns between the start of the first part and that of the row."""
-    lead = tl.full([], 0, tl.int32)
-    if TILING.ragged:
-        lead = (row_offset(layout.logits, row).to(tl.int32) + layout.skew) & (LINE - 1)
-    return lead
-
-
-@triton.jit
-def vector_of(column, lead, TILING: tl.constexpr):
-    return ((column + lead) & -TILING.vector) - lead
-
-
-@triton.jit
-def is_whole(column, classes, TILING: tl.constexpr):
-    return column.to(tl.uint32, bitcast=True) <= tl.cast(classes - TILING.vector, tl.uint32)
-
-
-@triton.jit
-def body_spans(step, lead, token, classes, RUNS: tl.constexpr, F: tl.constexpr, TILING: tl.constexpr):
-    origin = step * (RUNS * TILING.lanes * TILING.vector) - lead
-    first, spans = tl.arange(0, TILING.lanes)[:, None] * TILING.vector, ()
-    for run in tl.static_range(tl.constexpr(RUNS)):
-        skipped = tl.full([], run * TILING.lanes * TILING.vector, tl.int32)
-        column = origin + first + skipped
-        inside = is_whole(column, classes, TILING)
-        if F.labels:
-            inside &= column != vector_of(token.label, lead, TILING)
-        spans += (Span(origin, first + tl.arange(0, TILING.vector)[None, :], skipped, inside, column),)
-    return spans
-
-
-@triton.jit
-def edge_span(lead, token, classes, F: tl.constexpr, TILING: tl.constexpr):
-    lane = tl.arange(0, TILING.lanes)[:, None]
-    which = lane // TILING.vector
-    vector = vector_of(tl.where(which == 0, 0, tl.where(which == 1, classes, token.label)), lead, TILING)
-    column = vector + lane % TILING.vector
-    whole = is_whole(vector, classes, TILING)
-    taken = tl.where(which < 2, ~whole, (which == 2) & whole) if F.labels else (which < 2) & ~whole
-    return Span(tl.zeros_like(lead), column, tl.zeros_like(lead), taken & (column >= 0) & (column < classes), column)
-
-
-@triton.jit
-def load_spans(batch, layout, row, spans, VECTOR: tl.constexpr, EVICT: tl.constexpr, F: tl.constexpr,
-               PADDING: tl.constexpr = -INF):  # fmt: skip
-    blocks = ()
-    for i in tl.static_range(len(spans)):
-        span = Span(*spans[i])
-        blocks += (load_block(batch, layout, row, span, span.inside, VECTOR, EVICT, F, PADDING),)
-    return blocks
 
 
 @triton.jit
@@ -174,6 +113,8 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
                  inner_tokens, classes, patience, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     ENTROPY: tl.constexpr = upstream.dentropy is not None
     VECTOR: tl.constexpr = TILING.vector
+    # The runs that are asked for before the wait. Those of two operands would not all fit beside its own registers.
+    EARLY: tl.constexpr = (TILING.runs + 1) // 2 if board is not None and (F.soft or F.kl or F.mixture) else TILING.runs
     part, row = tile - token.index * TILING.parts, locate_row(token.index, inner_tokens)
     lead = lead_of(layout, row, TILING)
     has_edge = as_mask(part == 0) if F.labels or TILING.ragged else False
@@ -181,7 +122,7 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
         spans = body_spans(part * TILING.steps + step, lead, token, classes, TILING.runs, F, TILING)
         if token.counted:
             # What is not read is not written either, and zeros take fewer instructions to pad with.
-            blocks = load_spans(batch, layout, row, spans, VECTOR, "evict_first", F, 0.0)
+            blocks = load_spans(batch, layout, row, spans[:EARLY], VECTOR, "evict_first", F, 0.0)
             if known is not None:
                 s = load_record(known, token, F)
             if board is not None:
@@ -202,8 +143,9 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
                         gradients, layout, row, one, again, s, k, token, objective, VECTOR, False, ENTROPY, F
                     )
             else:
+                late = load_spans(batch, layout, row, spans[EARLY:], VECTOR, "evict_first", F, 0.0)
                 write_gradients(
-                    gradients, layout, row, spans, blocks, s, k, token, objective, VECTOR, False, ENTROPY, F
+                    gradients, layout, row, spans, blocks + late, s, k, token, objective, VECTOR, False, ENTROPY, F
                 )
             if has_edge & (step == 0):
                 edge = (edge_span(lead, token, classes, F, TILING),)
