@@ -58,6 +58,16 @@ def test_every_option_with_heads_of_other_widths_and_padding(strategy, beta, red
     assert max(errors(student, teacher, V, beta=beta, reduction=reduction, **options)) < 1e-5
 
 
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_close_teacher_and_a_head_whose_rows_share_a_direction(strategy, beta, dtype):
+    """What the logits' gradient fails to cancel within a row comes back times the head's mean row."""
+    # Small integers over powers of two: the logits are exact in fp32, so float64 sees the same ones.
+    hidden, head = (randn(8, 16, scale=4).round() / 4).to(dtype), (randn(V, 16).round() / 8 + 0.5).to(dtype)
+    nudge = (randn(V, scale=4).round() / 2**18).to(dtype)
+    assert max(errors((hidden, head, nudge * 0), (hidden, head, nudge), beta=beta)) < 0.01
+
+
 @pytest.mark.parametrize(("kind", "reduction"), [("ahead", "mean"), ("recompute", "mean"), ("recompute", "none")])
 def test_reverse_kl_in_fp16_neither_underflows_nor_overflows(kind, reduction, monkeypatch):
     force(monkeypatch, kind, columns=16384)
