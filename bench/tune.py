@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import itertools
 import math
 import statistics
 import sys
@@ -19,7 +18,7 @@ from crossent_triton.kernels.tiling import Matmul, Part
 from crossent_triton.linear import planner
 
 from . import workers
-from .case import Case
+from .case import Case, Row
 from .measure import ON_GPU, release_memory
 from .report import REHEARSAL, markdown, median
 from .run import attempt
@@ -30,11 +29,15 @@ CONSTANTS = ("PART", "STREAMING", "LAG_BYTES", "BINARY_BLOCK", "MATMULS", "MATMU
 # These copy BINARY_BLOCK and MATMUL_GROUP as they are imported.
 FAMILIES = ("crossent_triton.kernels.binary", "crossent_triton.kernels.head")
 MATMULS = [
-    Matmul(rows=rows, columns=columns, depth=64, halves=halves, warps=warps, stages=stages, resident=resident)
-    for (rows, columns, warps, resident), (stages, halves) in itertools.product(
-        [(128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 4, 2)], [(3, False), (3, True), (4, True)]
-    )
+    Matmul(rows=rows, columns=columns, depth=64, stores=stores, warps=warps, stages=stages, resident=resident)
+    for rows, columns, warps, resident, stages, stores in [
+        *((128, 256, 8, 1, *staging) for staging in [(3, 1), (3, 2), (4, 2), (4, 4)]),
+        *((256, 128, 8, 1, *staging) for staging in [(3, 1), (4, 2)]),
+        *((128, 128, 4, 2, *staging) for staging in [(3, 2), (3, 4)]),
+    ]
 ]
+# For a rehearsal: rows that are wide enough to be cut into parts.
+TINY_ROWS = logits.Shape(4, 9001)
 
 
 class Sweep(NamedTuple):
@@ -50,7 +53,7 @@ def sweep(constant: str, settings: list[Setting], cases: list[Case]) -> Sweep:
 
 def sweeps(tiny: bool) -> list[Sweep]:
     def of_logits(*calls: logits.Call) -> list[Case]:
-        return [call.at(shape) for call in calls for shape in ([logits.TINY] if tiny else logits.SHAPES[:3])]
+        return [call.at(shape) for call in calls for shape in ([TINY_ROWS] if tiny else logits.SHAPES[:3])]
 
     def of_heads(shapes: list[heads.Shape]) -> list[Case]:
         return [heads.Call("", heads.OURS).at(shape) for shape in ([heads.TINY] if tiny else shapes)]
@@ -101,15 +104,14 @@ def compile_one(tiny: bool, index: int, setting: int, case: int) -> None:
         chosen.cases[case].compile("ours")
 
 
-def step_times(case: Case, settings: list[Setting]) -> list[float]:
-    """Infinite for a setting that fails or gives a wrong answer."""
+def results_of(case: Case, settings: list[Setting]) -> list[Row]:
+    """One for each setting, with a "failure" if it crashed or gave a wrong answer."""
     release_memory()
-    measure, times = dict(case.measurements())["ours"], []
+    measure, rows = dict(case.measurements())["ours"], []
     for setting in tqdm(settings, case.name):
         with applied(setting):
-            row = attempt(measure)
-        times.append(math.inf if "failure" in row else median(row))
-    return times
+            rows.append(attempt(measure))
+    return rows
 
 
 def spelt(setting: Setting) -> str:
@@ -121,17 +123,27 @@ def spelt(setting: Setting) -> str:
     return "; ".join(lines) or "MATMULS as it is"
 
 
-def summary(swept: Sweep, times: list[tuple[float, ...]]) -> str:
-    """`times` has a row for each setting."""
-    means = [statistics.geometric_mean(row) for row in times]
+def summary(swept: Sweep, results: list[tuple[Row, ...]]) -> str:
+    """`results` has, for each setting, a row for each case."""
+    times = [[math.inf if "failure" in row else median(row) for row in rows] for rows in results]
+    means = [statistics.geometric_mean(each) for each in times]
     lines = [["Setting", *(f"{case.name}, ms" for case in swept.cases), "Time / present"]]
-    for setting, row, mean in zip(swept.settings, times, means, strict=True):
-        cells = (f"{each:.3f}" if math.isfinite(each) else "failed" for each in (*row, mean / means[0]))
+    for setting, own, mean in zip(swept.settings, times, means, strict=True):
+        cells = (f"{each:.3f}" if math.isfinite(each) else "failed" for each in (*own, mean / means[0]))
         lines.append([spelt(setting), *cells])
-    return f"{markdown(lines)}\n\nFastest: {spelt(swept.settings[means.index(min(means))])}\n"
+    notes = [
+        f"Failed: {spelt(setting)}, at {case.name}: {row['failure']}"
+        for setting, rows in zip(swept.settings, results, strict=True)
+        for case, row in zip(swept.cases, rows, strict=True)
+        if "failure" in row
+    ]
+    if sum(map(math.isfinite, means)) > 1:  # one alone has been compared with nothing
+        notes.append(f"Fastest: {spelt(swept.settings[means.index(min(means))])}")
+    return "\n".join([markdown(lines), "", *notes, ""])
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
+    """The exit status is 1 if any setting failed."""
     parser = argparse.ArgumentParser(prog="python -m bench.tune", description=__doc__)
     parser.add_argument("--constants", nargs="+", choices=CONSTANTS, default=CONSTANTS)
     parser.add_argument("--workers", type=int, help="processes that compile first; default: one a core; 0: none")
@@ -152,13 +164,15 @@ def main(argv: list[str] | None = None) -> None:
             for setting in range(len(each.settings))
         ]
         workers.run_all(jobs, count)
+    failed = False
     for each in chosen.values():
-        print(
-            summary(each, list(zip(*(step_times(case, each.settings) for case in each.cases), strict=True))), flush=True
-        )
+        by_case = [results_of(case, each.settings) for case in each.cases]
+        print(summary(each, list(zip(*by_case, strict=True))), flush=True)
+        failed |= any("failure" in row for rows in by_case for row in rows)
     if arguments.tiny:
         print(REHEARSAL)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
