@@ -30,9 +30,11 @@ def inputs(classes, tokens=TOKENS):
 
 
 def cost(logits, call):
+    """The registers are those of the launch that moves the most bytes: they decide how many programs are resident."""
     with ptxrun.record() as launches:
         call()
     counts = ptxrun.summarise(launches, logits.numel(), logits.itemsize)
+    counts["registers"], _ = max(launches, key=lambda launch: launch.loaded + launch.stored).kernel.resources
     print(os.environ["PYTEST_CURRENT_TEST"].split("::")[-1], {name: round(value, 3) for name, value in counts.items()})
     return counts
 
@@ -57,7 +59,7 @@ def test_steady_step(classes):
     assert counts["passes_distinct"] < 2.01 and counts["passes_requested"] <= 3.1
     # With 64 parts to a row, the 8-byte words that are polled come to 2.04% of the bytes.
     assert counts["wide_share"] >= (0.98 if classes < 250_000 else 0.978)
-    assert counts["instr_per_element"] <= 28 and counts["registers"] <= 56
+    assert counts["instr_per_element"] <= 27 and counts["registers"] <= 48
     assert counts["spill_bytes"] == 0 and counts["launches"] <= 4
 
 
@@ -82,11 +84,25 @@ def test_narrow_rows(shape, most):
     assert counts["instr_per_element"] <= most and counts["spill_bytes"] == 0
 
 
-@pytest.mark.parametrize(("beta", "passes", "launches"), [(0.0, 3.05, 4), (1.0, 3.05, 4), (0.5, 5.05, 5)])
-def test_divergences(beta, passes, launches):
+@two_vocabularies
+@pytest.mark.parametrize(("beta", "instructions"), [(0.0, 47), (1.0, 50)], ids=["forward", "reverse"])
+def test_kl(classes, beta, instructions):
+    logits = inputs(classes, 2**22 // classes)[0]
+    counts = step_cost(logits, logits.flip(1), loss_of=ct.divergence, beta=beta)
+    assert counts["passes_distinct"] <= 3.05 and counts["launches"] <= 4
+    assert counts["wide_share"] >= 0.97 and counts["spill_bytes"] == 0
+    assert counts["instr_per_element"] <= instructions and counts["registers"] <= 64
+
+
+def test_close_sides_cost_no_more_device_memory():
+    logits = inputs(128256)[0]
+    assert step_cost(logits, logits.clone(), loss_of=ct.divergence)["passes_distinct"] <= 3.05
+
+
+def test_jensen_shannon():
     logits = inputs(50257, 32)[0]
-    counts = step_cost(logits, logits.flip(0), loss_of=ct.divergence, beta=beta)
-    assert counts["passes_distinct"] <= passes and counts["launches"] <= launches
+    counts = step_cost(logits, logits.flip(0), loss_of=ct.divergence, beta=0.5)
+    assert counts["passes_distinct"] <= 5.05 and counts["launches"] <= 5
     assert counts["wide_share"] >= 0.98 and counts["spill_bytes"] == 0
 
 
@@ -108,6 +124,7 @@ def test_views_keep_their_wide_accesses(reduction):
 def test_probability_targets(classes):
     logits = inputs(classes)[0]
     counts = step_cost(logits, logits.softmax(1))
+    assert counts["registers"] <= 64
     assert counts["passes_distinct"] <= 3.05 and counts["wide_share"] >= 0.98 and counts["spill_bytes"] == 0
 
 
@@ -131,6 +148,17 @@ def test_options(names):
     assert counts["mufu_per_element"] <= (5.6 if "softcap" in names else 2.4)
 
 
+ONE_OPTION = ALL_OPTIONS | {"logit_scale": 0.5, "normalizer": 7.0, "token_weight": torch.ones(2), "weight": None}
+
+
+@two_vocabularies
+@pytest.mark.parametrize("name", ONE_OPTION)
+def test_any_one_option_keeps_the_programs_resident(classes, name):
+    value = torch.rand(classes) if name == "weight" else ONE_OPTION[name]
+    counts = step_cost(*inputs(classes, 2), **{name: value})
+    assert counts["registers"] <= 56 and counts["spill_bytes"] == 0
+
+
 @pytest.mark.parametrize("classes", [100, 50257, 262144])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_ignored_rows_are_never_read(classes, reduction):
@@ -143,8 +171,21 @@ def test_ignored_rows_are_never_read(classes, reduction):
 def test_binary():
     logits = inputs(50257, 334)[0]
     counts = step_cost(logits, (logits > 1).bfloat16(), loss_of=ct.binary_cross_entropy_with_logits)
-    assert counts["instr_per_element"] <= 29
+    assert counts["instr_per_element"] <= 29 and counts["registers"] <= 64
     assert counts["passes_requested"] <= 3.05 and counts["wide_share"] >= 0.98 and counts["spill_bytes"] == 0
+
+
+@pytest.mark.parametrize("classes", [1000, 1001])
+@pytest.mark.parametrize("everything", [False, True], ids=["mean", "unreduced, with a learnt target"])
+def test_binary_with_every_option(classes, everything):
+    logits, weights = inputs(classes, 64)[0], torch.rand(classes)
+    options = {"weight": weights, "pos_weight": weights, "reduction": "none" if everything else "mean"}
+    target = logits.sigmoid().requires_grad_(everything)
+    with ptxrun.record() as launches:
+        loss = ct.binary_cross_entropy_with_logits(logits.requires_grad_(), target, **options)
+        loss.backward(torch.ones_like(loss))
+    resources = [launch.kernel.resources for launch in launches if launch.name == "binary_kernel"]
+    assert len(resources) == 2 and all(registers <= 64 and spilled == 0 for registers, spilled in resources)
 
 
 def test_compiled_step():

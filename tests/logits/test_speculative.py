@@ -93,6 +93,8 @@ def step_and_state(monkeypatch, loss_of, logits):
 WAITING = {
     "labels": lambda x: cross_entropy(x, torch.tensor([5, -100, 39000, 7], device=x.device), label_smoothing=0.1),
     "probabilities": lambda x: cross_entropy(x, x.detach().flip(0).softmax(1)),
+    # Of the four rows, the outer two have a teacher that is close.
+    "reverse KL": lambda x: divergence(x, x[[0, 2, 1, 3]] * 1.0001, beta=1.0, softcap=30.0, teacher_softcap=30.0),
     "mixture": lambda x: divergence(x, x.flip(0), beta=0.5),
 }
 
