@@ -81,6 +81,15 @@ class Statistics(NamedTuple):
     argmax: Array  # an integer
 
 
+class Pair(NamedTuple):
+    """Some classes of the two sides of a divergence: after any softcap, and as given."""
+
+    student: Array
+    teacher: Array
+    student_logits: Array
+    teacher_logits: Array
+
+
 class PerToken(NamedTuple):
     """The results that are wanted, each a contiguous [tokens]."""
 

@@ -24,6 +24,7 @@ from .numerics import (
     number,
     reciprocal,
 )
+from .transform import squashed
 
 CLOSE_KL = tl.constexpr(features.CLOSE_KL)
 # Up to this size of `r`, the series are used.
@@ -86,13 +87,26 @@ def exact_difference(a, b):
 
 
 @triton.jit
-def exact_log_ratio(student, teacher, s, objective, F: tl.constexpr):
-    """`log(q / p)` at these logits, measured from the peaks of `s`. It is NaN if either is infinite."""
-    gap, lost = exact_difference(student, teacher)
+def log_ratio_at(gap, lost, teacher, s, objective, F: tl.constexpr):
+    """`log(q / p)` from the peaks of `s`, where the student is `gap + lost` above the teacher. NaN at an infinity."""
     peak_gap, peak_lost = exact_difference(s.peak, s.teacher_peak)
     gain, teacher_gain = number(objective.student_gain), number(objective.teacher_gain)
     r = tl.fma((gap - peak_gap) + (lost - peak_lost), gain, (teacher - s.teacher_peak) * (gain - teacher_gain))
     return -r if F.reverse else r
+
+
+@triton.jit
+def exact_log_ratio(pair, s, objective, F: tl.constexpr):
+    if objective.squash is not None and objective.teacher_squash is not None:
+        # Each tanh has been rounded. But tanh(a) - tanh(b) = tanh(a - b) * (1 - tanh(a) * tanh(b)).
+        squash, teacher_squash = number(objective.squash), number(objective.teacher_squash)
+        apart = tl.fma(
+            pair.student_logits - pair.teacher_logits, squash, pair.teacher_logits * (squash - teacher_squash)
+        )
+        gap, lost = squashed(apart, 1.0) * tl.fma(-pair.student, pair.teacher, 1.0), 0.0
+    else:
+        gap, lost = exact_difference(pair.student, pair.teacher)
+    return log_ratio_at(gap, lost, pair.teacher, s, objective, F)
 
 
 @triton.jit
@@ -112,7 +126,8 @@ def close_terms(p, q, r, kl):
 @triton.jit
 def recentred_close_sums(part, moved, p_drop, objective, F: tl.constexpr):
     """A part's `excess` and `close_kl`, from the peaks of `moved`: the same part, whose p has dropped by `p_drop`."""
-    r, shrink = exact_log_ratio(part.peak, part.teacher_peak, moved, objective, F), exp(p_drop)
+    gap, lost = exact_difference(part.peak, part.teacher_peak)
+    r, shrink = log_ratio_at(gap, lost, part.teacher_peak, moved, objective, F), exp(p_drop)
     p, q = sides(moved.student_sumexp, moved.teacher_sumexp, F)
     excess, close_kl = close_terms(p, q, r, moved.kl)
     # So far the part is one class. Where that took a series, it lacks what differs within the part.
@@ -130,29 +145,29 @@ def kl_of(s, F: tl.constexpr):
 
 
 @triton.jit
-def log2_probabilities(student, teacher, s, objective):
-    """Of squashed logits, given the whole row's statistics."""
+def log2_probabilities(pair, s, objective):
+    """Given the whole row's statistics."""
     return (
-        tl.fma(student - s.peak, number(objective.student_gain) * LOG2_E, -log2(s.student_sumexp)),
-        tl.fma(teacher - s.teacher_peak, number(objective.teacher_gain) * LOG2_E, -log2(s.teacher_sumexp)),
+        tl.fma(pair.student - s.peak, number(objective.student_gain) * LOG2_E, -log2(s.student_sumexp)),
+        tl.fma(pair.teacher - s.teacher_peak, number(objective.teacher_gain) * LOG2_E, -log2(s.teacher_sumexp)),
     )
 
 
 @triton.jit
-def sharpened(r, student, teacher, s, objective, F: tl.constexpr):
-    """From `log(q / p)` of the probabilities as usually found, to the same with all its digits if the sides are close."""
+def sharpened(r, pair, s, objective, F: tl.constexpr):
+    """`r`, the probabilities' `log(q / p)` as usually found, with all its digits if the sides are close."""
     if may_be_close(s, F):
-        exact = exact_log_ratio(student, teacher, s, objective, F) - log_total_ratio(s, F)
+        exact = exact_log_ratio(pair, s, objective, F) - log_total_ratio(s, F)
         r = tl.where(are_close(s, F) & (tl.abs(exact) < SMALL), exact, r)
     return r
 
 
 @triton.jit
-def to_mixture(student, teacher, s, objective, F: tl.constexpr):
+def to_mixture(pair, s, objective, F: tl.constexpr):
     """Both sides' probabilities, then log(mixture / student) and log(mixture / teacher)."""
-    log2_student, log2_teacher = log2_probabilities(student, teacher, s, objective)
+    log2_student, log2_teacher = log2_probabilities(pair, s, objective)
     r = (tl.maximum(log2_student, IMPOSSIBLE) - tl.maximum(log2_teacher, IMPOSSIBLE)) * LN_2
-    r = sharpened(r, student, teacher, s, objective, F)
+    r = sharpened(r, pair, s, objective, F)
     # In units of the likelier side, the mixture is 1 + its shortfall times the other's share.
     beta, complement, size = number(objective.beta), number(objective.beta_complement), tl.abs(r)
     larger_share, smaller_share = tl.where(r > 0.0, complement, beta), tl.where(r > 0.0, beta, complement)
@@ -168,8 +183,8 @@ def to_mixture(student, teacher, s, objective, F: tl.constexpr):
 
 
 @triton.jit
-def mixture_terms(student, teacher, s, objective, F: tl.constexpr):
-    q, p, from_student, from_teacher = to_mixture(student, teacher, s, objective, F)
+def mixture_terms(pair, s, objective, F: tl.constexpr):
+    q, p, from_student, from_teacher = to_mixture(pair, s, objective, F)
     mixture = tl.fma(p, number(objective.beta), q * number(objective.beta_complement))
     return kl_term(q, mixture, from_student), kl_term(p, mixture, from_teacher)
 
@@ -184,23 +199,23 @@ def divergence_of(s, objective, F: tl.constexpr):
 
 
 @triton.jit
-def divergence_gradient(student, teacher, s, objective, F: tl.constexpr):
+def divergence_gradient(pair, s, objective, F: tl.constexpr):
     """With respect to the student's scaled logits."""
-    log2_student, log2_teacher = log2_probabilities(student, teacher, s, objective)
+    log2_student, log2_teacher = log2_probabilities(pair, s, objective)
     of_student = tl.exp2(log2_student)
     if F.mixture:
-        _, _, from_student, _ = to_mixture(student, teacher, s, objective, F)
+        _, _, from_student, _ = to_mixture(pair, s, objective, F)
         gradient = of_student * -number(objective.beta_complement) * (from_student + s.student_to_mixture)
     elif F.reverse:
         above_mean = tl.fma(log2_student - log2_teacher, LN_2, -usual_kl(s, F))
         if may_be_close(s, F):
-            r = sharpened((log2_teacher - log2_student) * LN_2, student, teacher, s, objective, F)
+            r = sharpened((log2_teacher - log2_student) * LN_2, pair, s, objective, F)
             above_mean = tl.where(are_close(s, F), -r - kl_of(s, F), above_mean)
         gradient = tl.where(of_student == 0.0, 0.0, of_student * above_mean)
     else:
         of_teacher = tl.exp2(log2_teacher)
         gradient = of_student - of_teacher
         if may_be_close(s, F):
-            r = sharpened(tl.full(student.shape, INF, tl.float32), student, teacher, s, objective, F)
+            r = sharpened(tl.full(pair.student.shape, INF, tl.float32), pair, s, objective, F)
             gradient = tl.where(r < INF, of_teacher * (r + exp_remainder(r)), gradient)
     return gradient

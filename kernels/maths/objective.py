@@ -8,7 +8,7 @@ import triton.language as tl
 from ..arguments import Array, PerToken
 from .divergence import divergence_gradient, divergence_of
 from .numerics import INF, log, log_near_one, number, reciprocal
-from .statistics import squashed_block
+from .statistics import pair_of, squashed_block
 from .transform import exponential, flattened, floored, steepest_slope
 
 
@@ -153,8 +153,7 @@ def gradients_of(block, s, k, token, objective, LABEL: tl.constexpr, ENTROPY: tl
         elif objective.smoothing is not None:
             values += block.weights * k.c
     if F.kl or F.mixture:
-        v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
-        term = k.divergence * divergence_gradient(u, v, s, objective, F)
+        term = k.divergence * divergence_gradient(pair_of(u, block, objective), s, objective, F)
         if len(token.counted.shape) > 0:  # an ignored row that has a program to itself never comes here
             term = tl.where(token.counted, term, 0.0)
         values = values + term if F.labels else term

@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 
 from .. import features
-from ..arguments import Array, Statistics
+from ..arguments import Array, Pair, Statistics
 from .divergence import (
-    are_close,
     close_terms,
     exact_log_ratio,
     may_be_close,
@@ -161,7 +160,7 @@ def summed(terms, others, AXIS: tl.constexpr, CHOSEN: tl.constexpr):
 
 @triton.jit
 def recentred(s, peak, teacher_peak, gain, objective, F: tl.constexpr):
-    """The same sums, measured from higher peaks. The close sums need `recentred_close_sums`, and p's drop, returned too."""
+    """The usual sums, measured from higher peaks. Also how far p has dropped, for `recentred_close_sums`."""
     drop = tl.maximum(s.peak - peak, LOWEST)
     shrink = exponential(drop, gain)
     student_drop, teacher_drop, moment = drop, drop, s.moment * shrink + s.sumexp * shrink * drop
@@ -272,6 +271,13 @@ def squashed_block(x, block, squash, gain):
 
 
 @triton.jit
+def pair_of(u, block, objective):
+    """`u` is the student's squashed block."""
+    v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
+    return Pair(u, v, block.logits, block.paired)
+
+
+@triton.jit
 def peak_inside(peak, block, squash):
     """A softcap makes the padding's -inf finite. From an infinite peak, its exponential is zero all the same."""
     return peak if squash is None else tl.where(block.inside, peak, INF)
@@ -300,11 +306,11 @@ def softmax_terms(s, block, u, e, token, F: tl.constexpr):
 
 
 @triton.jit
-def divergence_terms(u, v, s, block, objective, F: tl.constexpr):
+def divergence_terms(pair, s, block, objective, F: tl.constexpr):
     """The student's and the teacher's exponentials, and `log2(p / q)`, or zero where p is."""
-    student = (u - peak_inside(s.peak, block, objective.squash)) * (number(objective.student_gain) * LOG2_E)
+    student = (pair.student - peak_inside(s.peak, block, objective.squash)) * (number(objective.student_gain) * LOG2_E)
     teacher_peak = peak_inside(s.teacher_peak, block, objective.teacher_squash)
-    teacher = (v - teacher_peak) * (number(objective.teacher_gain) * LOG2_E)
+    teacher = (pair.teacher - teacher_peak) * (number(objective.teacher_gain) * LOG2_E)
     log2_p, log2_q = sides(student, teacher, F)
     return tl.exp2(student), tl.exp2(teacher), tl.where(tl.exp2(log2_p) > 0.0, log2_p - log2_q, 0.0)
 
@@ -318,13 +324,13 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
         e = exponential(u - peak, token.gain)
         terms = softmax_terms(s, block, u, e, token, F)
     if F.kl or F.mixture:
-        v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
+        pair = pair_of(u, block, objective)
         if F.mixing:
-            from_student, from_teacher = mixture_terms(u, v, s, objective, F)
+            from_student, from_teacher = mixture_terms(pair, s, objective, F)
             terms = replaced(terms, "student_to_mixture", tl.where(block.inside, by_column(from_student, column), 0.0))
             terms = replaced(terms, "teacher_to_mixture", tl.where(block.inside, by_column(from_teacher, column), 0.0))
         else:
-            student, teacher, log2_ratio = divergence_terms(u, v, s, block, objective, F)
+            student, teacher, log2_ratio = divergence_terms(pair, s, block, objective, F)
             p, _ = sides(student, teacher, F)
             moment = student * floored(u - s.peak, number(objective.student_gain))
             terms = replaced(terms, "student_sumexp", by_column(student, column))
@@ -338,21 +344,23 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
 def close_sums(s, block, objective, F: tl.constexpr):
     """What a block adds to each lane's `excess` and `close_kl`, from the peaks of `s`."""
     block = in_fp32(block)
-    u = squashed_block(block.logits, block, objective.squash, objective.gain)
-    v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
-    student, teacher, log2_ratio = divergence_terms(u, v, s, block, objective, F)
+    pair = pair_of(squashed_block(block.logits, block, objective.squash, objective.gain), block, objective)
+    student, teacher, log2_ratio = divergence_terms(pair, s, block, objective, F)
     p, q = sides(student, teacher, F)
-    excess, close_kl = close_terms(p, q, exact_log_ratio(u, v, s, objective, F), p * log2_ratio * LN_2)
+    excess, close_kl = close_terms(p, q, exact_log_ratio(pair, s, objective, F), p * log2_ratio * LN_2)
     return tl.sum(excess, 1, keep_dims=True), tl.sum(close_kl, 1, keep_dims=True)
 
 
 @triton.jit
-def with_close_sums(s, excess, close_kl, F: tl.constexpr):
-    """They are taken where the sides are close. Elsewhere the usual sums give them well enough."""
+def with_close_sums(s, excess, close_kl):
+    return replaced(replaced(s, "excess", excess), "close_kl", close_kl)
+
+
+@triton.jit
+def with_rough_close_sums(s, F: tl.constexpr):
+    """Unless the sides are close, the usual sums give them well enough."""
     p, q = sides(s.student_sumexp, s.teacher_sumexp, F)
-    close = are_close(s, F)
-    s = replaced(s, "excess", tl.where(close, excess, q - p))
-    return replaced(s, "close_kl", tl.where(close, close_kl, s.kl + (q - p)))
+    return with_close_sums(s, q - p, s.kl + (q - p))
 
 
 @triton.jit
@@ -409,7 +417,7 @@ def merged_at(parts, peak, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.const
         if may_be_close(whole, F):
             excesses, close_kls = recentred_close_sums(parts, moved, p_drop, objective, F)
             excess, close_kl = tl.sum(excesses, AXIS, keep_dims=KEEP), tl.sum(close_kls, AXIS, keep_dims=KEEP)
-        whole = replaced(replaced(whole, "excess", excess), "close_kl", close_kl)
+        whole = with_close_sums(whole, excess, close_kl)
     return whole
 
 

@@ -6,7 +6,15 @@ import triton.language as tl
 from ..maths.divergence import are_close
 from ..maths.numerics import INTERPRETED
 from ..maths.objective import coefficients, results_of
-from ..maths.statistics import absorb, close_sums, empty_statistics, overlaid, with_close_sums, with_label
+from ..maths.statistics import (
+    absorb,
+    close_sums,
+    empty_statistics,
+    overlaid,
+    with_close_sums,
+    with_label,
+    with_rough_close_sums,
+)
 from ..records import load_record, record_at, store_record
 from ..speculation import consult
 from ..tokens import load_token, load_upstream, store_results
@@ -32,14 +40,17 @@ def load_step(step, batch, layout, row, token, F: tl.constexpr, TILING: tl.const
 @triton.jit
 def gather_close_sums(s, batch, objective, layout, row, token, F: tl.constexpr, TILING: tl.constexpr):
     """`s` with its close sums, for which the rows are read again if any of them needs it."""
+    s, close = with_rough_close_sums(s, F), are_close(s, F)
     excess, close_kl = s.excess, s.close_kl
-    if tl.max(are_close(s, F).to(tl.int32)) != 0:
+    if tl.max(close.to(tl.int32)) != 0:
+        excess, close_kl = tl.zeros_like(excess), tl.zeros_like(close_kl)
         for step in range(TILING.steps):
             _, blocks = load_step(step, batch, layout, row, token, F, TILING)
             for i in tl.static_range(len(blocks)):
                 terms = close_sums(s, blocks[i], objective, F)
                 excess, close_kl = excess + terms[0], close_kl + terms[1]
-    return with_close_sums(s, excess, close_kl, F)
+        excess, close_kl = tl.where(close, excess, s.excess), tl.where(close, close_kl, s.close_kl)
+    return with_close_sums(s, excess, close_kl)
 
 
 @triton.jit

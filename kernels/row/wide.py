@@ -19,18 +19,12 @@ from ..maths.statistics import (
     usual,
     with_close_sums,
     with_label,
+    with_rough_close_sums,
 )
 from ..records import load_record, record_at, store_record
 from ..speculation import guessed, verified
 from ..tokens import load_token, load_upstream, store_results
-from .blocks import (
-    Span,
-    load_label,
-    locate_row,
-    store_block,
-    with_exact_argmax,
-    write_gradients,
-)
+from .blocks import Span, load_label, locate_row, store_block, with_exact_argmax, write_gradients
 from .board import await_row
 from .spans import body_spans, edge_span, lead_of, load_spans
 
@@ -73,10 +67,11 @@ def gather_part(part, token, row, batch, objective, whole, layout, classes, EVIC
         lanes = absorb(lanes, blocks, whole, token, objective, False, F)
     s = merged(lanes, token.gain, objective, None, usual(F.gathered), F)
     if (F.kl or F.mixture) and not F.mixing:
+        s = with_rough_close_sums(s, F)
         excess, close_kl = s.excess, s.close_kl
         if are_close(s, F):
             excess, close_kl = gather_close_sums(part, s, token, row, batch, objective, layout, classes, F, TILING)
-        s = with_close_sums(s, excess, close_kl, F)
+        s = with_close_sums(s, excess, close_kl)
     return s
 
 
@@ -109,6 +104,28 @@ def statistics_job(tile, token, batch, objective, known, board, records, results
 
 
 @triton.jit
+def write_close_gradients(first_run, row, s, k, token, batch, objective, gradients, layout, classes, F: tl.constexpr,
+                          TILING: tl.constexpr):  # fmt: skip
+    """Of sides that are close: a vector a lane at a time, as in `gather_close_sums`."""
+    lead = lead_of(layout, row, TILING)
+    for run in range(TILING.runs):
+        spans = body_spans(first_run + run, lead, token, classes, 1, F, TILING)
+        blocks = load_spans(batch, layout, row, spans, TILING.vector, "evict_first", F)
+        write_gradients(gradients, layout, row, spans, blocks, s, k, token, objective, TILING.vector, False, False, F)
+
+
+@triton.jit
+def write_zeros(spans, has_edge, row, token, gradients, layout, classes, F: tl.constexpr, TILING: tl.constexpr):
+    """The gradient of an ignored row, which is never read."""
+    zero = tl.full([], 0.0, tl.float32)
+    for run in tl.static_range(len(spans)):
+        span = Span(*spans[run])
+        store_block(gradients, layout, row, span, span.inside, zero, zero, TILING.vector)
+    edge = edge_span(lead_of(layout, row, TILING), token, classes, F, TILING)
+    store_block(gradients, layout, row, edge, edge.inside & as_mask(has_edge), zero, zero, 1)
+
+
+@triton.jit
 def gradient_job(tile, token, batch, objective, known, board, state, upstream, dreduced, gradients, layout,
                  inner_tokens, classes, patience, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     ENTROPY: tl.constexpr = upstream.dentropy is not None
@@ -117,7 +134,7 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
     EARLY: tl.constexpr = (TILING.runs + 1) // 2 if board is not None and (F.soft or F.kl or F.mixture) else TILING.runs
     part, row = tile - token.index * TILING.parts, locate_row(token.index, inner_tokens)
     lead = lead_of(layout, row, TILING)
-    has_edge = as_mask(part == 0) if F.labels or TILING.ragged else False
+    has_edge = part == 0 if F.labels or TILING.ragged else False
     for step in range(TILING.steps):
         spans = body_spans(part * TILING.steps + step, lead, token, classes, TILING.runs, F, TILING)
         if token.counted:
@@ -133,15 +150,9 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
                 else:
                     s = with_label(polled, label, token, objective, F)
             k = coefficients(s, load_upstream(upstream, dreduced, token), token, objective, F)
-            if (F.kl or F.mixture) and are_close(s, F):  # read again, for the reason that `gather_close_sums` gives
-                for run in range(TILING.runs):
-                    one = body_spans(
-                        (part * TILING.steps + step) * TILING.runs + run, lead, token, classes, 1, F, TILING
-                    )
-                    again = load_spans(batch, layout, row, one, VECTOR, "evict_first", F)
-                    write_gradients(
-                        gradients, layout, row, one, again, s, k, token, objective, VECTOR, False, ENTROPY, F
-                    )
+            if (F.kl or F.mixture) and are_close(s, F):
+                first = (part * TILING.steps + step) * TILING.runs
+                write_close_gradients(first, row, s, k, token, batch, objective, gradients, layout, classes, F, TILING)
             else:
                 late = load_spans(batch, layout, row, spans[EARLY:], VECTOR, "evict_first", F, 0.0)
                 write_gradients(
@@ -152,17 +163,12 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
                 ends = load_spans(batch, layout, row, edge, 1, "", F)
                 write_gradients(gradients, layout, row, edge, ends, s, k, token, objective, 1, True, ENTROPY, F)
         else:
-            zero = tl.full([], 0.0, tl.float32)
-            for run in tl.static_range(tl.constexpr(TILING.runs)):
-                span = Span(*spans[run])
-                store_block(gradients, layout, row, span, span.inside, zero, zero, TILING.vector)
-            ragged = edge_span(lead, token, classes, F, TILING)
-            store_block(gradients, layout, row, ragged, ragged.inside & as_mask(has_edge), zero, zero, 1)
+            write_zeros(spans, has_edge, row, token, gradients, layout, classes, F, TILING)
 
 
 @triton.jit(do_not_specialize=["lag", "patience", "tokens", "inner_tokens"])
-def row_kernel(lag, patience, records, results, upstream, speculation, board, batch, objective, known, gradients, layout,
-               tokens, inner_tokens, classes, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+def row_kernel(lag, patience, records, results, upstream, speculation, board, batch, objective, known, gradients,
+               layout, tokens, inner_tokens, classes, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     """With a board, both jobs. Without one, the gradient from `known` statistics if it is wanted, else statistics."""
     program = tl.program_id(0)
     ahead = load_token(quotient(program, TILING.parts), tokens, classes, batch, objective)
@@ -189,8 +195,8 @@ def row_kernel(lag, patience, records, results, upstream, speculation, board, ba
 
 
 @triton.jit(do_not_specialize=["actual", "tokens", "inner_tokens"])
-def verify_kernel(actual, upstream, speculation, board, batch, objective, known, gradients, layout, tokens, inner_tokens,
-                  classes, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+def verify_kernel(actual, upstream, speculation, board, batch, objective, known, gradients, layout, tokens,
+                  inner_tokens, classes, F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
     """Unless forward's gradient is right for the `actual` upstream gradient, make it again from the full board.
 
     It nearly always has no work, so it has few programs, which loop. In `row_kernel` that loop would cost a third of

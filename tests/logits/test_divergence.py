@@ -117,6 +117,17 @@ def test_sides_that_differ_in_their_last_digits(beta, classes, shared, own):
 
 @each_kind
 @both_widths
+def test_close_sides_under_a_softcap(beta, classes):
+    teacher = randn(3, classes, scale=4)
+    logits = teacher + randn(3, classes, scale=1e-5)
+    # The first row differs everywhere, but one class leads by over 15 nats on both sides.
+    logits[0], teacher[0] = randn(2, classes, scale=1)
+    logits[0, 5], teacher[0, 5] = 60, 55
+    assert_digits(logits, teacher, beta=beta, softcap=30.0, teacher_softcap=30.0)
+
+
+@each_kind
+@both_widths
 def test_each_degree_of_closeness(beta, classes):
     """On both sides of the KL under which the close sums are taken, in one batch."""
     teacher, noise = randn(8, classes), oracle.tensor([1e-4, 3e-3, 0.02, 0.03, 0.035, 0.05, 0.2, 1])[:, None]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...kernels.arguments import Objective, Statistics
+from ...kernels.arguments import Objective, Pair, Statistics
 from ...kernels.features import CLOSE_KL, Features
 
 IMPOSSIBLE = -1e30
@@ -61,13 +61,23 @@ def exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return difference, (difference + b_part).neg_().add_(a).add_(b_part.sub_(b))
 
 
-def exact_log_ratio(
-    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
+def log_ratio_at(
+    gap: Tensor, lost: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
 ) -> Tensor:
-    (gap, lost), (peak_gap, peak_lost) = exact_difference(student, teacher), exact_difference(s.peak, s.teacher_peak)
-    r = gap.sub_(peak_gap).add_(lost.sub_(peak_lost)).mul_(objective.student_gain)
+    peak_gap, peak_lost = exact_difference(s.peak, s.teacher_peak)
+    r = gap.sub_(peak_gap).add_(lost - peak_lost).mul_(objective.student_gain)
     r += (teacher - s.teacher_peak).mul_(objective.student_gain - objective.teacher_gain)
     return r.neg_() if features.reverse else r
+
+
+def exact_log_ratio(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
+    if objective.squash is not None and objective.teacher_squash is not None:
+        apart = (pair.student_logits - pair.teacher_logits).mul_(objective.squash)
+        apart += pair.teacher_logits * (objective.squash - objective.teacher_squash)
+        gap, lost = apart.tanh_().mul_((pair.student * pair.teacher).neg_().add_(1)), apart.new_zeros(())
+    else:
+        gap, lost = exact_difference(pair.student, pair.teacher)
+    return log_ratio_at(gap, lost, pair.teacher, s, objective, features)
 
 
 def log_total_ratio(s: Statistics, features: Features) -> Tensor:
@@ -83,7 +93,8 @@ def close_terms(p: Tensor, q: Tensor, r: Tensor, kl: Tensor) -> tuple[Tensor, Te
 def recentred_close_sums(
     part: Statistics, moved: Statistics, p_drop: Tensor, objective: Objective, features: Features
 ) -> tuple[Tensor, Tensor]:
-    r, shrink = exact_log_ratio(part.peak, part.teacher_peak, moved, objective, features), p_drop.exp()
+    gap, lost = exact_difference(part.peak, part.teacher_peak)
+    r, shrink = log_ratio_at(gap, lost, part.teacher_peak, moved, objective, features), p_drop.exp()
     excess, close_kl = close_terms(*sides(moved.student_sumexp, moved.teacher_sumexp, features), r, moved.kl)
     small, own, growth = r.abs() < SMALL, part.excess * shrink, r.expm1()
     excess += torch.where(small, own * (1 + growth), 0)
@@ -97,19 +108,17 @@ def kl_of(s: Statistics, features: Features) -> Tensor:
     return torch.where(are_close(s, features), s.close_kl / p - of_totals, usual_kl(s, features))
 
 
-def log_probabilities(student: Tensor, teacher: Tensor, s: Statistics, objective: Objective) -> tuple[Tensor, Tensor]:
+def log_probabilities(pair: Pair, s: Statistics, objective: Objective) -> tuple[Tensor, Tensor]:
     return (
-        (student - s.peak).mul_(objective.student_gain).sub_(s.student_sumexp.log()),
-        (teacher - s.teacher_peak).mul_(objective.teacher_gain).sub_(s.teacher_sumexp.log()),
+        (pair.student - s.peak).mul_(objective.student_gain).sub_(s.student_sumexp.log()),
+        (pair.teacher - s.teacher_peak).mul_(objective.teacher_gain).sub_(s.teacher_sumexp.log()),
     )
 
 
-def sharpened(
-    r: Tensor, student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
-) -> Tensor:
+def sharpened(r: Tensor, pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
     if not may_be_close(s, features):
         return r
-    exact = exact_log_ratio(student, teacher, s, objective, features).sub_(log_total_ratio(s, features))
+    exact = exact_log_ratio(pair, s, objective, features).sub_(log_total_ratio(s, features))
     return torch.where(are_close(s, features) & (exact.abs() < SMALL), exact, r)
 
 
@@ -122,19 +131,17 @@ def log_mixture(r: Tensor, share: Tensor, other_share: Tensor) -> Tensor:
 
 
 def mixture_inputs(
-    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
+    pair: Pair, s: Statistics, objective: Objective, features: Features
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Both sides' probabilities, `log(student / teacher)`, and both sides' shares of the mixture."""
-    log_student, log_teacher = log_probabilities(student, teacher, s, objective)
+    log_student, log_teacher = log_probabilities(pair, s, objective)
     r = log_student.clamp(min=IMPOSSIBLE).sub_(log_teacher.clamp(min=IMPOSSIBLE))
-    r, zero = sharpened(r, student, teacher, s, objective, features), r.new_zeros(())
+    r, zero = sharpened(r, pair, s, objective, features), r.new_zeros(())
     return log_student.exp_(), log_teacher.exp_(), r, zero + objective.beta_complement, zero + objective.beta
 
 
-def mixture_terms(
-    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
-) -> tuple[Tensor, Tensor]:
-    q, p, r, complement, beta = mixture_inputs(student, teacher, s, objective, features)
+def mixture_terms(pair: Pair, s: Statistics, objective: Objective, features: Features) -> tuple[Tensor, Tensor]:
+    q, p, r, complement, beta = mixture_inputs(pair, s, objective, features)
     mixture = (p * beta).addcmul_(q, complement)
     from_teacher = kl_term(p, mixture, log_mixture(r, beta, complement))
     return kl_term(q, mixture, log_mixture(r.neg_(), complement, beta)), from_teacher
@@ -146,19 +153,17 @@ def divergence_of(s: Statistics, objective: Objective, features: Features) -> Te
     return kl_of(s, features).clamp_(min=0)
 
 
-def divergence_gradient(
-    student: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
-) -> Tensor:
+def divergence_gradient(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
     if features.mixture:
-        q, _, r, complement, beta = mixture_inputs(student, teacher, s, objective, features)
+        q, _, r, complement, beta = mixture_inputs(pair, s, objective, features)
         return log_mixture(r.neg_(), complement, beta).add_(s.student_to_mixture).mul_(q).mul_(-complement)
-    log_student, log_teacher = log_probabilities(student, teacher, s, objective)
+    log_student, log_teacher = log_probabilities(pair, s, objective)
     if features.reverse:
-        r, q = sharpened(log_teacher.sub_(log_student), student, teacher, s, objective, features), log_student.exp_()
+        r, q = sharpened(log_teacher.sub_(log_student), pair, s, objective, features), log_student.exp_()
         return r.neg_().sub_(kl_of(s, features)).mul_(q).masked_fill_(q == 0, 0)
     p = log_teacher.exp_()
     gradient = log_student.exp_().sub_(p)
     if not may_be_close(s, features):
         return gradient
-    r = sharpened(p.new_full((), math.inf), student, teacher, s, objective, features)
+    r = sharpened(p.new_full((), math.inf), pair, s, objective, features)
     return torch.where(r < math.inf, exp_remainder(r).add_(r).mul_(p), gradient)

@@ -166,7 +166,7 @@ def gradients_of(
         if features.soft:
             values.addcmul_(slab.weighted(slab.probabilities), k.d)
     if features.kl or features.mixture:
-        term = divergence_gradient(slab.u, slab.teacher, s, objective, features).mul_(k.divergence)
+        term = divergence_gradient(slab.pair, s, objective, features).mul_(k.divergence)
         values = term if values is None else values.add_(term)
     assert values is not None
     values = flattened(values, slab.u, objective.squash)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.arguments import Batch, Objective, Statistics
+from ...kernels.arguments import Batch, Objective, Pair, Statistics
 from ...kernels.features import SUMS, Features, pair_starts
 from .divergence import (
     are_close,
@@ -84,7 +84,9 @@ class Slab:
 
         self.logits, self.probabilities = taken(batch.logits), taken(batch.probabilities)
         self.u = squashed(self.logits, objective.squash)
-        self.teacher: Any = None if batch.teacher is None else squashed(taken(batch.teacher), objective.teacher_squash)
+        teacher = taken(batch.teacher)
+        self.teacher: Any = None if teacher is None else squashed(teacher, objective.teacher_squash)
+        self.pair = Pair(self.u, self.teacher, self.logits, teacher)
         self.weights = None if batch.class_weights is None else batch.class_weights.to(dtype)
         self.first_class = batch.first_class
 
@@ -138,7 +140,7 @@ def divergence_sums(s: Statistics, slab: Slab, centred: Tensor, objective: Objec
     total_p, total_q = sides(s.student_sumexp, s.teacher_sumexp, features)
     excess, close_kl = total_q - total_p, s.kl + (total_q - total_p)
     if may_be_close(s, features):
-        excesses, close_kls = close_terms(p, q, exact_log_ratio(slab.u, slab.teacher, s, objective, features), kl)
+        excesses, close_kls = close_terms(p, q, exact_log_ratio(slab.pair, s, objective, features), kl)
         close = are_close(s, features)
         excess, close_kl = (
             torch.where(close, row_sum(excesses), excess),
@@ -151,7 +153,7 @@ def gather(
     slab: Slab, tokens: Tokens, known: Statistics | None, objective: Objective, features: Features
 ) -> Statistics:
     if known is not None:
-        from_student, from_teacher = mixture_terms(slab.u, slab.teacher, known, objective, features)
+        from_student, from_teacher = mixture_terms(slab.pair, known, objective, features)
         return known._replace(student_to_mixture=row_sum(from_student), teacher_to_mixture=row_sum(from_teacher))
     zero = slab.u.new_zeros(len(slab.u), 1)
     s = Statistics(*[zero] * len(Statistics._fields))._replace(argmax=zero.long() + 2**30, maxval=zero - math.inf)
