@@ -183,7 +183,10 @@ def sliced_tokens(*shape):
 LARGE_ARGUMENTS = {
     "padded head": lambda: {"linear_weight": randn(32000, H), "vocab_size": V},
     "sliced probabilities": lambda: {"target": sliced_tokens(4, 6, 30, V).abs_()},
-    "transposed probabilities": lambda: {"target": randn(V, 4, 6, 30).abs_().movedim(0, -1)},
+    "transposed probabilities": lambda: {
+        "target": randn(2000, 4, 6, 30).abs_().movedim(0, -1),
+        "linear_weight": randn(2000, H),
+    },
     "sliced hidden states": lambda: {"input": sliced_tokens(4, 6, 30, 2048), "linear_weight": randn(8, 2048)},
     "strided head": lambda: {"input": randn(8, 256), "linear_weight": randn(8000, 512)[:, ::2]},
     "strided vectors": lambda: {
@@ -206,7 +209,7 @@ def test_the_budget_is_held_however_the_arguments_lie(case, monkeypatch):
         torch.autograd.grad(ct.linear_cross_entropy(**arguments, max_workspace_bytes=budget), (hidden, head))
 
     least = minimum_in_the_error(lambda: step(1))
-    for budget in (least * 5 // 4, least * 3):
+    for budget in (least * 5 // 4, least * 3, 2**24):  # the last has room for another strategy
         step(budget)  # cuBLAS takes its own workspace once
         allowance = 2 * hidden.nbytes + head.nbytes + 16384 * (DEVICE == "cuda")
         assert peak_bytes(lambda budget=budget: step(budget)) <= budget + allowance
