@@ -181,7 +181,7 @@ def sliced_tokens(*shape):
 
 # Each is several times the budget, or would make something that is.
 LARGE_ARGUMENTS = {
-    "padded head": lambda: {"linear_weight": randn(32000, H), "vocab_size": V},
+    "padded head": lambda: {"linear_weight": randn(128000, H), "vocab_size": V},
     "sliced probabilities": lambda: {"target": sliced_tokens(4, 6, 30, V).abs_()},
     "transposed probabilities": lambda: {
         "target": randn(2000, 4, 6, 30).abs_().movedim(0, -1),
