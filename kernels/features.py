@@ -42,6 +42,8 @@ MIXTURE = bits(student_to_mixture=True, teacher_to_mixture=True)
 CLOSE_SUMS = bits(excess=True, close_kl=True)
 # Under this KL, in nats, two sides count as close. `maths/divergence.py` says what follows.
 CLOSE_KL = 2.0**-11
+# A mixture's divergence is about `beta * (1 - beta)` times the KL. Under this, it too is summed with more care.
+CAREFUL_MIXTURE = 2.0**-9
 # The rest are maxima.
 SUMS = ~bits(peak=True, teacher_peak=True, maxval=True, argmax=True)
 

@@ -27,10 +27,13 @@ from .numerics import (
 from .transform import squashed
 
 CLOSE_KL = tl.constexpr(features.CLOSE_KL)
+CAREFUL_MIXTURE = tl.constexpr(features.CAREFUL_MIXTURE)
 # Up to this size of `r`, the series are used.
 SMALL = tl.constexpr(0.25)
 # For a log-probability of -inf, where only its exponential and a finite difference are needed.
 IMPOSSIBLE = tl.constexpr(-1e30)
+# Keeps the logarithm finite at a class that both sides rule out.
+LEAST_MIXTURE = tl.constexpr(2.0**-125)
 
 
 @triton.jit
@@ -73,9 +76,20 @@ def are_close(s, F: tl.constexpr):
 
 
 @triton.jit
-def may_be_close(s, F: tl.constexpr):
-    """For skipping the work of close sides, which only a program that has a single row can do."""
-    return are_close(s, F) if len(s.kl.shape) == 0 else tl.full([], 1, tl.int1)
+def needs_care(s, objective, F: tl.constexpr):
+    """Whether the usual formulas would lose digits. A mixture is also close to a side that outweighs the other."""
+    if F.mixture:
+        spread = number(objective.beta) * number(objective.beta_complement)
+        careful = as_mask(spread * tl.minimum(usual_kl(s, F), 1.0) < CAREFUL_MIXTURE)
+    else:
+        careful = are_close(s, F)
+    return careful
+
+
+@triton.jit
+def for_any_row(condition):
+    """For skipping work that no row needs. Only a program that has a single row does so: others always do it."""
+    return condition if len(condition.shape) == 0 else tl.full([], 1, tl.int1)
 
 
 @triton.jit
@@ -156,19 +170,16 @@ def log2_probabilities(pair, s, objective):
 @triton.jit
 def sharpened(r, pair, s, objective, F: tl.constexpr):
     """`r`, the probabilities' `log(q / p)` as usually found, with all its digits if the sides are close."""
-    if may_be_close(s, F):
+    if for_any_row(are_close(s, F)):
         exact = exact_log_ratio(pair, s, objective, F) - log_total_ratio(s, F)
         r = tl.where(are_close(s, F) & (tl.abs(exact) < SMALL), exact, r)
     return r
 
 
 @triton.jit
-def to_mixture(pair, s, objective, F: tl.constexpr):
-    """Both sides' probabilities, then log(mixture / student) and log(mixture / teacher)."""
-    log2_student, log2_teacher = log2_probabilities(pair, s, objective)
-    r = (tl.maximum(log2_student, IMPOSSIBLE) - tl.maximum(log2_teacher, IMPOSSIBLE)) * LN_2
-    r = sharpened(r, pair, s, objective, F)
-    # In units of the likelier side, the mixture is 1 + its shortfall times the other's share.
+def careful_mixture_ratios(r, objective):
+    """log(mixture / student) and log(mixture / teacher) with all their digits, from `r = log(student / teacher)`."""
+    # In units of the likelier side, the mixture is 1 + the other's share times its shortfall.
     beta, complement, size = number(objective.beta), number(objective.beta_complement), tl.abs(r)
     larger_share, smaller_share = tl.where(r > 0.0, complement, beta), tl.where(r > 0.0, beta, complement)
     smaller = exp(-size)
@@ -176,17 +187,26 @@ def to_mixture(pair, s, objective, F: tl.constexpr):
     to_larger = log_near_one(tl.fma(smaller_share, smaller, larger_share), smaller_share * shortfall)
     excess = larger_share * -shortfall * reciprocal(smaller)
     to_smaller = tl.where(excess < NEAR_ONE, log1p_series(excess), to_larger + size)
-    return (
-        tl.exp2(log2_student), tl.exp2(log2_teacher),
-        tl.where(r > 0.0, to_larger, to_smaller), tl.where(r > 0.0, to_smaller, to_larger),
-    )  # fmt: skip
+    return tl.where(r > 0.0, to_larger, to_smaller), tl.where(r > 0.0, to_smaller, to_larger)
 
 
 @triton.jit
 def mixture_terms(pair, s, objective, F: tl.constexpr):
-    q, p, from_student, from_teacher = to_mixture(pair, s, objective, F)
-    mixture = tl.fma(p, number(objective.beta), q * number(objective.beta_complement))
-    return kl_term(q, mixture, from_student), kl_term(p, mixture, from_teacher)
+    """log(mixture / student), and what a class adds to KL(student || mixture) and to KL(teacher || mixture)."""
+    log2_student, log2_teacher = log2_probabilities(pair, s, objective)
+    student, teacher = tl.exp2(log2_student), tl.exp2(log2_teacher)
+    log2_student, log2_teacher = tl.maximum(log2_student, IMPOSSIBLE), tl.maximum(log2_teacher, IMPOSSIBLE)
+    mixture = tl.fma(teacher, number(objective.beta), tl.fma(student, number(objective.beta_complement), LEAST_MIXTURE))
+    from_student, from_teacher = (log2(mixture) - log2_student) * LN_2, (log2(mixture) - log2_teacher) * LN_2
+    student_term, teacher_term = -student * from_student, -teacher * from_teacher
+    careful = needs_care(s, objective, F)
+    if for_any_row(careful):
+        r = sharpened((log2_student - log2_teacher) * LN_2, pair, s, objective, F)
+        exact_student, exact_teacher = careful_mixture_ratios(r, objective)
+        from_student = tl.where(careful, exact_student, from_student)
+        student_term = tl.where(careful, kl_term(student, mixture, exact_student), student_term)
+        teacher_term = tl.where(careful, kl_term(teacher, mixture, exact_teacher), teacher_term)
+    return from_student, student_term, teacher_term
 
 
 @triton.jit
@@ -204,18 +224,18 @@ def divergence_gradient(pair, s, objective, F: tl.constexpr):
     log2_student, log2_teacher = log2_probabilities(pair, s, objective)
     of_student = tl.exp2(log2_student)
     if F.mixture:
-        _, _, from_student, _ = to_mixture(pair, s, objective, F)
+        from_student, _, _ = mixture_terms(pair, s, objective, F)
         gradient = of_student * -number(objective.beta_complement) * (from_student + s.student_to_mixture)
     elif F.reverse:
         above_mean = tl.fma(log2_student - log2_teacher, LN_2, -usual_kl(s, F))
-        if may_be_close(s, F):
+        if for_any_row(are_close(s, F)):
             r = sharpened((log2_teacher - log2_student) * LN_2, pair, s, objective, F)
             above_mean = tl.where(are_close(s, F), -r - kl_of(s, F), above_mean)
         gradient = tl.where(of_student == 0.0, 0.0, of_student * above_mean)
     else:
         of_teacher = tl.exp2(log2_teacher)
         gradient = of_student - of_teacher
-        if may_be_close(s, F):
+        if for_any_row(are_close(s, F)):
             r = sharpened(tl.full(pair.student.shape, INF, tl.float32), pair, s, objective, F)
             gradient = tl.where(r < INF, of_teacher * (r + exp_remainder(r)), gradient)
     return gradient

@@ -12,9 +12,10 @@ import triton.language as tl
 from .. import features
 from ..arguments import Array, Pair, Statistics
 from .divergence import (
+    are_close,
     close_terms,
     exact_log_ratio,
-    may_be_close,
+    for_any_row,
     mixture_terms,
     recentred_close_sums,
     sides,
@@ -326,7 +327,7 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
     if F.kl or F.mixture:
         pair = pair_of(u, block, objective)
         if F.mixing:
-            from_student, from_teacher = mixture_terms(pair, s, objective, F)
+            _, from_student, from_teacher = mixture_terms(pair, s, objective, F)
             terms = replaced(terms, "student_to_mixture", tl.where(block.inside, by_column(from_student, column), 0.0))
             terms = replaced(terms, "teacher_to_mixture", tl.where(block.inside, by_column(from_teacher, column), 0.0))
         else:
@@ -414,7 +415,7 @@ def merged_at(parts, peak, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.const
     whole = summed(moved, whole, AXIS, usual(CHOSEN))
     if has(CHOSEN, position("excess")):
         excess, close_kl = whole.excess, whole.close_kl
-        if may_be_close(whole, F):
+        if for_any_row(are_close(whole, F)):
             excesses, close_kls = recentred_close_sums(parts, moved, p_drop, objective, F)
             excess, close_kl = tl.sum(excesses, AXIS, keep_dims=KEEP), tl.sum(close_kls, AXIS, keep_dims=KEEP)
         whole = with_close_sums(whole, excess, close_kl)

@@ -7,7 +7,7 @@ hold it still. Given only one of the two jobs, the kernel does that alone.
 import triton
 import triton.language as tl
 
-from ..maths.divergence import are_close
+from ..maths.divergence import are_close, needs_care
 from ..maths.numerics import INTERPRETED, as_mask
 from ..maths.objective import coefficients, results_of
 from ..maths.statistics import (
@@ -53,18 +53,30 @@ def gather_close_sums(part, s, token, row, batch, objective, layout, classes, F:
 
 
 @triton.jit
-def gather_part(part, token, row, batch, objective, whole, layout, classes, EVICT: tl.constexpr, F: tl.constexpr,
-                TILING: tl.constexpr):  # fmt: skip
+def gather_lanes(part, token, row, batch, objective, whole, layout, classes, RUNS: tl.constexpr, EVICT: tl.constexpr,
+                 F: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    """Each lane's statistics of a part, which it reads `RUNS` vectors at a time."""
+    STEPS: tl.constexpr = TILING.steps * TILING.runs // RUNS
     lead = lead_of(layout, row, TILING)
     lanes = empty_statistics(tl.full([tl.constexpr(TILING.lanes), 1], 0.0, tl.float32))
-    for step in range(TILING.steps):
-        spans = body_spans(part * TILING.steps + step, lead, token, classes, TILING.runs, F, TILING)
+    for step in range(STEPS):
+        spans = body_spans(part * STEPS + step, lead, token, classes, RUNS, F, TILING)
         blocks = load_spans(batch, layout, row, spans, TILING.vector, EVICT, F)
         if F.labels or TILING.ragged:
             if part + step == 0:  # while the body is on its way
                 edge = load_spans(batch, layout, row, (edge_span(lead, token, classes, F, TILING),), 1, "", F)
                 lanes = absorb(lanes, edge, whole, token, objective, True, F)
         lanes = absorb(lanes, blocks, whole, token, objective, False, F)
+    return lanes
+
+
+@triton.jit
+def gather_part(part, token, row, batch, objective, whole, layout, classes, EVICT: tl.constexpr, F: tl.constexpr,
+                TILING: tl.constexpr):  # fmt: skip
+    if F.mixing and needs_care(whole, objective, F):  # a vector at a time, as in `gather_close_sums`
+        lanes = gather_lanes(part, token, row, batch, objective, whole, layout, classes, 1, EVICT, F, TILING)
+    else:
+        lanes = gather_lanes(part, token, row, batch, objective, whole, layout, classes, TILING.runs, EVICT, F, TILING)
     s = merged(lanes, token.gain, objective, None, usual(F.gathered), F)
     if (F.kl or F.mixture) and not F.mixing:
         s = with_rough_close_sums(s, F)
@@ -104,9 +116,9 @@ def statistics_job(tile, token, batch, objective, known, board, records, results
 
 
 @triton.jit
-def write_close_gradients(first_run, row, s, k, token, batch, objective, gradients, layout, classes, F: tl.constexpr,
+def write_with_care(first_run, row, s, k, token, batch, objective, gradients, layout, classes, F: tl.constexpr,
                           TILING: tl.constexpr):  # fmt: skip
-    """Of sides that are close: a vector a lane at a time, as in `gather_close_sums`."""
+    """The gradient of a divergence that `needs_care`: a vector a lane at a time, as in `gather_close_sums`."""
     lead = lead_of(layout, row, TILING)
     for run in range(TILING.runs):
         spans = body_spans(first_run + run, lead, token, classes, 1, F, TILING)
@@ -150,9 +162,9 @@ def gradient_job(tile, token, batch, objective, known, board, state, upstream, d
                 else:
                     s = with_label(polled, label, token, objective, F)
             k = coefficients(s, load_upstream(upstream, dreduced, token), token, objective, F)
-            if (F.kl or F.mixture) and are_close(s, F):
+            if (F.kl or F.mixture) and needs_care(s, objective, F):
                 first = (part * TILING.steps + step) * TILING.runs
-                write_close_gradients(first, row, s, k, token, batch, objective, gradients, layout, classes, F, TILING)
+                write_with_care(first, row, s, k, token, batch, objective, gradients, layout, classes, F, TILING)
             else:
                 late = load_spans(batch, layout, row, spans[EARLY:], VECTOR, "evict_first", F, 0.0)
                 write_gradients(
