@@ -99,6 +99,7 @@ class Elements(Constant):
     tile: int  # for one program
     piece: int  # of that, at a time
     vector: int  # so many neighbours always have neighbouring factors
+    wraps_once: bool  # at most, within a tile, as the factors of many labels do
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -167,9 +168,11 @@ def narrow_tiling(
 def binary_tiling(tile: int, *factors: Broadcast) -> Elements:
     """Factors take registers, and more so if each has an address of its own. Smaller pieces make up for that."""
     given = [factor for factor in factors if factor.tensor is not None]
-    in_vectors = all(factor.period is None or (factor.period % 8 == 0 and factor.repeat == 1) for factor in given)
+    repeating = [(factor.period, factor.repeat) for factor in given if factor.period is not None]
+    in_vectors = all(period % 8 == 0 and repeat == 1 for period, repeat in repeating)
     pieces = 2 if not given else 4 if in_vectors else 8
-    return Elements(tile=tile, piece=tile // pieces, vector=8 if in_vectors else 1)
+    wraps_once = all(period >= tile for period, _ in repeating)
+    return Elements(tile=tile, piece=tile // pieces, vector=8 if in_vectors else 1, wraps_once=wraps_once)
 
 
 def interpreter_tiling(
