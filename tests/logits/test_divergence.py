@@ -129,13 +129,13 @@ def test_close_sides_under_a_softcap(beta, classes):
 @each_kind
 @both_widths
 def test_each_degree_of_closeness(beta, classes):
-    """On both sides of the KL under which the close sums are taken, in one batch."""
-    teacher, noise = randn(8, classes), oracle.tensor([1e-4, 3e-3, 0.02, 0.03, 0.035, 0.05, 0.2, 1])[:, None]
+    """On both sides of each KL under which more care is taken, in one batch."""
+    teacher, noise = randn(8, classes), oracle.tensor([1e-4, 3e-3, 0.03, 0.035, 0.05, 0.13, 0.15, 1])[:, None]
     assert_digits(teacher + noise * randn(8, classes, scale=1), teacher, beta=beta)
 
 
 @both_widths
-@pytest.mark.parametrize("beta", [1e-9, 1e-4, 1 - 1e-7, 1 - 1e-10])
+@pytest.mark.parametrize("beta", [1e-9, 1e-4, 0.003, 0.997, 1 - 1e-7, 1 - 1e-10])
 @pytest.mark.parametrize("top_classes_only", [False, True])
 def test_beta_near_its_ends(beta, classes, top_classes_only):
     logits, teacher = randn(3, classes), randn(3, classes)
