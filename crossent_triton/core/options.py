@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.arguments import Objective
+from .torch_internals import is_open
 
 Check = Callable[[str, Any], Any]
 # Products and reciprocals of a scale have to fit fp32.
@@ -142,12 +143,9 @@ CHECKS: dict[str, Check] = {
 def ratio(above: float, below: float, side: str) -> Any:
     if not SMALLEST <= (value := above / below) <= LARGEST:
         raise ValueError(f"the ratios of {side}logit_scale, {side}softcap and temperature must be from 1e-30 to 1e30")
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
-
-        # torch 2.11 compiles anew for each value of a number that meets a tensor only within an expression.
-        if not has_static_value(value):
-            return torch.ones((), dtype=torch.float64, device="cpu") * above / below
+    # torch 2.11 compiles anew for each value of a number that meets a tensor only within an expression.
+    if is_open(value):
+        return torch.ones((), dtype=torch.float64, device="cpu") * above / below
     return value
 
 

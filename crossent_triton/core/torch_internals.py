@@ -38,6 +38,15 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
     return True
 
 
+def is_open(number: float) -> bool:
+    """Whether the compiler is tracing it as a symbol. Only an experimental module can tell."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return not has_static_value(number)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Checkpointing, for one. Hooks cannot free what is kept on `ctx`, and they switch off version checks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -5,7 +5,7 @@ second derivatives, forward mode, `torch.func`, and a gradient for the class wei
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from ..core.call import Call, Logits, Scores, Targets, accumulator_dtype
 from ..core.checks import check_values
 from ..core.plain import divisor_of
 from ..core.saving import savable
-from ..core.torch_internals import is_plain_eager, is_transformed
+from ..core.torch_internals import is_open, is_plain_eager, is_transformed
 
 
 def is_readable(*tensors: Tensor | None) -> bool:
@@ -35,8 +35,18 @@ def without_impossible_classes(logits: Tensor, probabilities: Tensor) -> Tensor:
     return logits.masked_fill((logits == -math.inf) & (probabilities == 0), torch.finfo(logits.dtype).min / 2)
 
 
-def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Tensor:
-    objective, z = call.objective, call.student.rows
+class Scaled(NamedTuple):
+    """What the softmax sees, less an `offset` for each row where there is one."""
+
+    logits: Tensor
+    offset: Tensor | None = None
+
+    def restored(self, logsumexp: Tensor) -> Tensor:
+        return logsumexp if self.offset is None else logsumexp + self.offset.view(logsumexp.shape)
+
+
+def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Scaled:
+    objective, z, gain = call.objective, call.student.rows, call.objective.gain
     z = z.to(accumulator_dtype(z))
     if counted is not None and not finite:
         z = z.masked_fill(~counted.view(*z.shape[:-1], 1), 0)
@@ -44,11 +54,16 @@ def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Tensor:
         z = torch.tanh(z * objective.squash)
     if call.targets.temperatures is not None:
         temperatures = call.targets.temperatures if counted is None else call.targets.temperatures.where(counted, 1)
-        return z * (objective.gain / temperatures.view(*z.shape[:-1], 1))
-    return z if isinstance(objective.gain, float) and objective.gain == 1 else z * objective.gain
+        gain = gain / temperatures.view(*z.shape[:-1], 1)
+    if z.shape[-1] == 0 or (isinstance(gain, float) and gain == 1):
+        return Scaled(z)
+    # The peak comes off first. The product of a large logit would be rounded, by whole nats if the gain is large too.
+    peak = z.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+    return Scaled((z - peak) * gain, peak * gain)
 
 
-def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
+def loss_of(scaled: Scaled, counted: Tensor | None, call: Call) -> Tensor:
+    z = scaled.logits
     targets, objective, reduction = call.targets, call.objective, str(call.request.reduction)
     weight = None if targets.class_weights is None else targets.class_weights.to(z.dtype)
     if targets.probabilities is None:
@@ -59,12 +74,22 @@ def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
     z, smoothing = z if z.dim() == 2 else z.movedim(-1, 1), 0.0 if objective.smoothing is None else objective.smoothing
     normalizer = call.normalizer if reduction == "mean" else None
     plain = objective.z_loss is None and normalizer is None and targets.token_weights is None
-    losses = F.cross_entropy(
-        z, target, weight, None, objective.ignore_index, None, reduction if plain else "none", smoothing
-    )
+
+    def with_smoothing(share: float) -> Tensor:
+        return F.cross_entropy(
+            z, target, weight, None, objective.ignore_index, None, reduction if plain else "none", share
+        )
+
+    if is_open(smoothing):  # PyTorch would compile again for each value, and the loss is linear in it
+        share = z.new_ones(()) * smoothing
+        losses = (1 - share) * with_smoothing(0.0) + share * with_smoothing(1.0)
+    else:
+        losses = with_smoothing(smoothing)
     if plain:
         return losses.flatten() if reduction == "none" else losses
-    losses = (losses if objective.z_loss is None else losses + objective.z_loss * z.logsumexp(1).square()).flatten()
+    if objective.z_loss is not None:
+        losses = losses + objective.z_loss * scaled.restored(z.logsumexp(1)).square()
+    losses = losses.flatten()
     if targets.token_weights is not None:  # an ignored token's NaN, times a zero gradient, would reach the logits
         losses = losses * (targets.token_weights if counted is None else targets.token_weights.where(counted, 0))
     losses = losses if counted is None else torch.where(counted, losses, 0)
@@ -79,8 +104,9 @@ def loss_of(z: Tensor, counted: Tensor | None, call: Call) -> Tensor:
     return losses.sum() / (counted if weight is None else weight[targets.labels * counted] * counted).sum()
 
 
-def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -> Any:
+def statistics_of(scaled: Scaled, counted: Tensor | None, finite: bool, call: Call) -> Any:
     """`finite` is a hope that spares the guards. Where it proves false, the result is None."""
+    z = scaled.logits
     targets, request, shape = call.targets, call.request, (*z.shape[:-1], 1)
     log_p = z.log_softmax(-1)
 
@@ -97,7 +123,7 @@ def statistics_of(z: Tensor, counted: Tensor | None, finite: bool, call: Call) -
     # Any class's logit less its log-probability is the log-sum-exp, for no further pass, if both are moderate.
     near = finite and targets.labels is not None and log_probs.numel() > 0 and float(log_probs.detach().min()) > -30
     lse = z.gather(-1, labels) - log_probs if near else z.logsumexp(-1)
-    scores = Scores(None, kept(log_probs), kept(lse))
+    scores = Scores(None, kept(log_probs), kept(scaled.restored(lse)))
     if request.entropy:
         floored = log_p if finite else log_p.clamp(min=-1e4)  # where its exponential is zero anyway
         entropy = -(log_p.exp() * floored).sum(-1)
@@ -138,9 +164,10 @@ def score(call: Call) -> Scores:
     if request.reduction is None:
         hoped = statistics_of(scaled_logits(call, counted, True), counted, True, call) if readable else None
         return hoped or statistics_of(scaled_logits(call, counted, False), counted, False, call)
-    z = scaled_logits(call, counted, counted is not None and surely_finite(rows))
-    stats = statistics_of(z.detach(), counted, False, call) if request.stats else Scores()
-    return stats._replace(loss=loss_of(z, counted, call))
+    scaled = scaled_logits(call, counted, counted is not None and surely_finite(rows))
+    constant = scaled._replace(logits=scaled.logits.detach())
+    stats = statistics_of(constant, counted, False, call) if request.stats else Scores()
+    return stats._replace(loss=loss_of(scaled, counted, call))
 
 
 def binary(call: Call) -> Scores:

@@ -126,6 +126,17 @@ def test_an_integer_option_changes_without_recompiling(name, values, launches):
 
 
 @pytest.mark.host
+def test_a_schedule_of_smoothing_compiles_once_on_the_plain_path(monkeypatch):
+    monkeypatch.setenv("CROSSENT_BACKEND", "torch")
+    compiled = torch.compile(ct.cross_entropy, backend="aot_eager", fullgraph=True, dynamic=True)
+    logits, target, weight = oracle.randn(6, 37), labels(6, 37, ignored=0.3), oracle.randn(37).abs()
+    for index, smoothing in enumerate((0.1, 0.2, 0.3, 0.4)):
+        with torch.compiler.set_stance("default" if index == 0 else "fail_on_recompile"):
+            loss = compiled(logits, target, weight, label_smoothing=smoothing)
+        oracle.assert_value(loss, oracle.cross_entropy(logits.double(), target, weight, label_smoothing=smoothing))
+
+
+@pytest.mark.host
 def test_a_compiled_head_with_an_ample_budget_does_no_spare_matmul(launches):
     def loss_of(hidden, head, target, budget):
         return ct.linear_cross_entropy(hidden, head, target, max_workspace_bytes=budget)

@@ -1,6 +1,6 @@
 """A large logit times a scale. Rounding that product before the peak's is taken off would cost whole nats.
 
-Only compiled code fuses the two steps, so the interpreter could not show it.
+Only compiled code would fuse the two steps, so the kernels' half of these says most under the emulator or on a GPU.
 """
 
 import math
@@ -13,7 +13,7 @@ from crossent_triton import cross_entropy, divergence, token_stats
 from .. import oracle
 from ..oracle import labels, leaf, randn
 
-pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("launches")]
+pytestmark = [pytest.mark.headline, pytest.mark.usefixtures("backend")]
 both_widths = pytest.mark.parametrize("classes", [37, 5003])
 
 
@@ -34,6 +34,17 @@ def test_equal_logits_of_any_size(classes, options):
     (loss := cross_entropy(logits, labels(3, classes), logit_scale=1.7, **options)).backward()
     assert loss.item() == pytest.approx(math.log(classes))
     assert logits.grad.sum(1).abs().max() < 1e-5
+
+
+@both_widths
+def test_large_logits_that_differ(classes):
+    logits, target = randn(3, classes, scale=8) + 1e8, labels(3, classes)
+    oracle.check_cross_entropy(logits, target, logit_scale=0.3)
+    found, expected = (
+        stats(x, target, temperature=7.0) for stats, x in [(token_stats, logits), (oracle.token_stats, logits.double())]
+    )
+    oracle.assert_value(found.log_probs, expected[0])
+    oracle.assert_value(found.logsumexp, expected[1])
 
 
 @both_widths
