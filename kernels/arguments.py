@@ -65,10 +65,12 @@ class Statistics(NamedTuple):
     teacher_peak: Array
     teacher_sumexp: Array
     student_sumexp: Array  # at the divergence's gain, and of every class
-    # With p and q the exponentials of the two sides of KL(p || q), which for a mixture is from the teacher:
+    # With p and q the exponentials of the two sides of KL(p || q). For a mixture, p is the teacher's.
     kl: Array  # sum of p * log(p / q)
     excess: Array  # sum of q - p. This and the next keep their digits where the sides are close
     close_kl: Array  # `kl + excess`, of which no term is negative
+    overlap: Array  # sum of sqrt(p * q), which tells a mixture whether its sides are close
+    mean_surplus: Array  # this part's share of the student's mean of `divergence.mixture_terms`' surplus
     student_to_mixture: Array  # this part's share of KL(student || mixture)
     teacher_to_mixture: Array
     target_sum: Array  # sum of q * c

@@ -37,13 +37,15 @@ def pair_starts(fields: int) -> list[int]:
     return [first for first in range(0, len(Statistics._fields), 2) if fields >> first & 3]
 
 
-FOR_THE_GRADIENT = bits(**dict.fromkeys(Statistics._fields[: Statistics._fields.index("target_sum")], True))
-MIXTURE = bits(student_to_mixture=True, teacher_to_mixture=True)
+FOR_THE_GRADIENT = bits(**dict.fromkeys(Statistics._fields[: Statistics._fields.index("student_to_mixture")], True))
+MIXTURE = bits(mean_surplus=True, student_to_mixture=True, teacher_to_mixture=True)
 CLOSE_SUMS = bits(excess=True, close_kl=True)
 # Under this KL, in nats, two sides count as close. `maths/divergence.py` says what follows.
 CLOSE_KL = 2.0**-11
 # A mixture's divergence is about `beta * (1 - beta)` times the KL. Under this, it too is summed with more care.
 CAREFUL_MIXTURE = 2.0**-9
+# Under this sum of exponentials, the student is sure of one class.
+SURE_SUMEXP = 1 + 2.0**-10
 # The rest are maxima.
 SUMS = ~bits(peak=True, teacher_peak=True, maxval=True, argmax=True)
 
@@ -67,8 +69,8 @@ def features_of(
     gathered = (target if soft else 0) | bits(
         peak=True, sumexp=labels or soft, class_mass=smoothing or mean_logit, class_sum=smoothing or mean_logit,
         moment=entropy, sumsq=sumsq, maxval=argmax, argmax=argmax,
-        teacher_peak=divergence, teacher_sumexp=divergence, student_sumexp=divergence, kl=divergence,
-        excess=divergence, close_kl=divergence,
+        teacher_peak=divergence, teacher_sumexp=divergence, student_sumexp=divergence, kl=kl,
+        excess=divergence, close_kl=kl, overlap=mixture,
     )  # fmt: skip
     recorded = gathered | (target if labels else 0) | (MIXTURE if mixture else 0)
     gathered = MIXTURE if mixing else gathered

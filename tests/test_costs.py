@@ -104,7 +104,7 @@ def test_close_sides_cost_no_more_device_memory():
 def test_jensen_shannon():
     logits = inputs(50257, 32)[0]
     counts = step_cost(logits, logits.flip(0), loss_of=ct.divergence, beta=0.5)
-    assert counts["passes_distinct"] <= 5.05 and counts["launches"] <= 5 and counts["instr_per_element"] <= 90
+    assert counts["passes_distinct"] <= 5.05 and counts["launches"] <= 5 and counts["instr_per_element"] <= 105
     assert counts["wide_share"] >= 0.98 and counts["spill_bytes"] == 0
 
 

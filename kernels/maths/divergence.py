@@ -28,6 +28,7 @@ from .transform import squashed
 
 CLOSE_KL = tl.constexpr(features.CLOSE_KL)
 CAREFUL_MIXTURE = tl.constexpr(features.CAREFUL_MIXTURE)
+SURE_SUMEXP = tl.constexpr(features.SURE_SUMEXP)
 # Up to this size of `r`, the series are used.
 SMALL = tl.constexpr(0.25)
 # For a log-probability of -inf, where only its exponential and a finite difference are needed.
@@ -65,14 +66,40 @@ def kl_term(p, q, r):
 
 
 @triton.jit
+def gain_of_q(objective, F: tl.constexpr):
+    return number(objective.teacher_gain if F.reverse else objective.student_gain)
+
+
+@triton.jit
+def usual_gap(student, teacher, objective, F: tl.constexpr):
+    """`log(q / p)` over q's gain, of logits less their peaks. In that unit, a mask of `finfo.min` does not overflow."""
+    p, q = sides(student, teacher, F)
+    p_gain, q_gain = sides(number(objective.student_gain), number(objective.teacher_gain), F)
+    return tl.fma(p, -tl.where(p_gain == q_gain, 1.0, p_gain / q_gain), q)
+
+
+@triton.jit
 def usual_kl(s, F: tl.constexpr):
+    """For a mixture, four times the squared Hellinger distance. Near zero that is the same, and like a mixture
+    it stays small where one side rules out what the other only finds unlikely.
+    """
     p, q = sides(s.student_sumexp, s.teacher_sumexp, F)
-    return s.kl * reciprocal(p) + log(q * reciprocal(p))
+    if F.mixture:
+        kl = 4.0 - 4.0 * s.overlap * tl.rsqrt(p * q)
+    else:
+        kl = s.kl * reciprocal(p) + log(q * reciprocal(p))
+    return kl
 
 
 @triton.jit
 def are_close(s, F: tl.constexpr):
     return as_mask(usual_kl(s, F) < CLOSE_KL)
+
+
+@triton.jit
+def is_sure(s):
+    """Whether the student gives one class nearly all of its mass."""
+    return as_mask(s.student_sumexp < SURE_SUMEXP)
 
 
 @triton.jit
@@ -192,7 +219,10 @@ def careful_mixture_ratios(r, objective):
 
 @triton.jit
 def mixture_terms(pair, s, objective, F: tl.constexpr):
-    """log(mixture / student), and what a class adds to KL(student || mixture) and to KL(teacher || mixture)."""
+    """A class's surplus, and its shares of the row's `mean_surplus`, `student_to_mixture` and `teacher_to_mixture`.
+
+    The surplus is log(student / mixture), less a constant of the row. The gradient is its distance from its mean.
+    """
     log2_student, log2_teacher = log2_probabilities(pair, s, objective)
     student, teacher = tl.exp2(log2_student), tl.exp2(log2_teacher)
     log2_student, log2_teacher = tl.maximum(log2_student, IMPOSSIBLE), tl.maximum(log2_teacher, IMPOSSIBLE)
@@ -206,7 +236,12 @@ def mixture_terms(pair, s, objective, F: tl.constexpr):
         from_student = tl.where(careful, exact_student, from_student)
         student_term = tl.where(careful, kl_term(student, mixture, exact_student), student_term)
         teacher_term = tl.where(careful, kl_term(teacher, mixture, exact_teacher), teacher_term)
-    return from_student, student_term, teacher_term
+    # Where the student is sure of a class, that is nearly all of the mean. Measured from it, nothing cancels.
+    sure = is_sure(s)
+    at_peaks, _ = careful_mixture_ratios(-log_total_ratio(s, F), objective)
+    is_peak = sure & (pair.student == s.peak) & (pair.teacher == s.teacher_peak)
+    surplus = tl.where(is_peak, 0.0, tl.where(sure, at_peaks, 0.0) - from_student)
+    return surplus, student * surplus, student_term, teacher_term
 
 
 @triton.jit
@@ -219,18 +254,28 @@ def divergence_of(s, objective, F: tl.constexpr):
 
 
 @triton.jit
+def close_reverse_kl(s):
+    """`s.kl` with its digits. The close sums lose those where the student is far surer than the teacher."""
+    far_surer = is_sure(s) & as_mask(s.close_kl > 16.0 * tl.abs(s.kl))
+    return tl.where(far_surer, s.kl, s.close_kl - s.excess)
+
+
+@triton.jit
 def divergence_gradient(pair, s, objective, F: tl.constexpr):
     """With respect to the student's scaled logits."""
     log2_student, log2_teacher = log2_probabilities(pair, s, objective)
     of_student = tl.exp2(log2_student)
     if F.mixture:
-        from_student, _, _ = mixture_terms(pair, s, objective, F)
-        gradient = of_student * -number(objective.beta_complement) * (from_student + s.student_to_mixture)
+        surplus, _, _, _ = mixture_terms(pair, s, objective, F)
+        gradient = of_student * number(objective.beta_complement) * (surplus - s.mean_surplus)
     elif F.reverse:
-        above_mean = tl.fma(log2_student - log2_teacher, LN_2, -usual_kl(s, F))
+        # The distance of log(p / q) from its mean. Both normalisers drop out, and so do their errors.
+        gain, over_total = gain_of_q(objective, F), reciprocal(s.student_sumexp)
+        gap = usual_gap(pair.student - s.peak, pair.teacher - s.teacher_peak, objective, F)
+        above_mean = tl.fma(gap, -gain, -s.kl * over_total)
         if for_any_row(are_close(s, F)):
-            r = sharpened((log2_teacher - log2_student) * LN_2, pair, s, objective, F)
-            above_mean = tl.where(are_close(s, F), -r - kl_of(s, F), above_mean)
+            r, mean = exact_log_ratio(pair, s, objective, F), close_reverse_kl(s) * over_total
+            above_mean = tl.where(are_close(s, F), -tl.where(tl.abs(r) < SMALL, r, gap * gain) - mean, above_mean)
         gradient = tl.where(of_student == 0.0, 0.0, of_student * above_mean)
     else:
         of_teacher = tl.exp2(log2_teacher)

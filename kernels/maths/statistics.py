@@ -16,16 +16,16 @@ from .divergence import (
     close_terms,
     exact_log_ratio,
     for_any_row,
+    gain_of_q,
     mixture_terms,
     recentred_close_sums,
     sides,
     times,
+    usual_gap,
 )
 from .numerics import (
     INF,
     INTERPRETED,
-    LN_2,
-    LOG2_E,
     LOWEST,
     exp,
     halves_of,
@@ -64,9 +64,9 @@ def empty_statistics(zero):
     lowest, column = zero + LOWEST, tl.full(zero.shape, NO_COLUMN, tl.int32)
     return Statistics(
         peak=lowest, sumexp=zero, weighted_mass=zero, class_mass=zero, teacher_peak=lowest, teacher_sumexp=zero,
-        student_sumexp=zero, kl=zero, excess=zero, close_kl=zero, student_to_mixture=zero, teacher_to_mixture=zero,
-        target_sum=zero, target_mass=zero, weighted_sum=zero, class_sum=zero, moment=zero, sumsq=zero,
-        maxval=zero - INF, argmax=column,
+        student_sumexp=zero, kl=zero, excess=zero, close_kl=zero, overlap=zero, mean_surplus=zero,
+        student_to_mixture=zero, teacher_to_mixture=zero, target_sum=zero, target_mass=zero, weighted_sum=zero,
+        class_sum=zero, moment=zero, sumsq=zero, maxval=zero - INF, argmax=column,
     )  # fmt: skip
 
 
@@ -177,6 +177,7 @@ def recentred(s, peak, teacher_peak, gain, objective, F: tl.constexpr):
         peak=peak, sumexp=s.sumexp * shrink, weighted_mass=s.weighted_mass, class_mass=s.class_mass,
         teacher_peak=teacher_peak, teacher_sumexp=s.teacher_sumexp * exp(teacher_drop),
         student_sumexp=s.student_sumexp * exp(student_drop), kl=kl, excess=s.excess, close_kl=s.close_kl,
+        overlap=s.overlap * exp(0.5 * student_drop + 0.5 * teacher_drop), mean_surplus=s.mean_surplus,
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=s.target_sum + s.target_mass * drop, target_mass=s.target_mass,
         weighted_sum=s.weighted_sum + s.weighted_mass * drop, class_sum=s.class_sum + s.class_mass * drop,
@@ -296,7 +297,7 @@ def softmax_terms(s, block, u, e, token, F: tl.constexpr):
         peak=s.peak, sumexp=by_column(e, column), weighted_mass=by_column(w * q, column),
         class_mass=tl.where(block.inside, by_column(w, column), 0.0),
         teacher_peak=s.teacher_peak, teacher_sumexp=s.teacher_sumexp, student_sumexp=s.student_sumexp, kl=s.kl,
-        excess=s.excess, close_kl=s.close_kl,
+        excess=s.excess, close_kl=s.close_kl, overlap=s.overlap, mean_surplus=s.mean_surplus,
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=by_column(expected, column), target_mass=by_column(q, column),
         weighted_sum=by_column(w * expected, column),
@@ -308,12 +309,14 @@ def softmax_terms(s, block, u, e, token, F: tl.constexpr):
 
 @triton.jit
 def divergence_terms(pair, s, block, objective, F: tl.constexpr):
-    """The student's and the teacher's exponentials, and `log2(p / q)`, or zero where p is."""
-    student = (pair.student - peak_inside(s.peak, block, objective.squash)) * (number(objective.student_gain) * LOG2_E)
-    teacher_peak = peak_inside(s.teacher_peak, block, objective.teacher_squash)
-    teacher = (pair.teacher - teacher_peak) * (number(objective.teacher_gain) * LOG2_E)
-    log2_p, log2_q = sides(student, teacher, F)
-    return tl.exp2(student), tl.exp2(teacher), tl.where(tl.exp2(log2_p) > 0.0, log2_p - log2_q, 0.0)
+    """The student's and the teacher's exponentials, and their `usual_gap`, or zero where p is."""
+    student = pair.student - peak_inside(s.peak, block, objective.squash)
+    teacher = pair.teacher - peak_inside(s.teacher_peak, block, objective.teacher_squash)
+    gap = usual_gap(student, teacher, objective, F)
+    student = exponential(student, number(objective.student_gain))
+    teacher = exponential(teacher, number(objective.teacher_gain))
+    p, _ = sides(student, teacher, F)
+    return student, teacher, tl.where(p > 0.0, gap, 0.0)
 
 
 @triton.jit
@@ -327,17 +330,19 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
     if F.kl or F.mixture:
         pair = pair_of(u, block, objective)
         if F.mixing:
-            _, from_student, from_teacher = mixture_terms(pair, s, objective, F)
+            _, surplus, from_student, from_teacher = mixture_terms(pair, s, objective, F)
+            terms = replaced(terms, "mean_surplus", tl.where(block.inside, by_column(surplus, column), 0.0))
             terms = replaced(terms, "student_to_mixture", tl.where(block.inside, by_column(from_student, column), 0.0))
             terms = replaced(terms, "teacher_to_mixture", tl.where(block.inside, by_column(from_teacher, column), 0.0))
         else:
-            student, teacher, log2_ratio = divergence_terms(pair, s, block, objective, F)
+            student, teacher, gap = divergence_terms(pair, s, block, objective, F)
             p, _ = sides(student, teacher, F)
             moment = student * floored(u - s.peak, number(objective.student_gain))
             terms = replaced(terms, "student_sumexp", by_column(student, column))
             terms = replaced(terms, "teacher_sumexp", by_column(teacher, column))
             terms = replaced(terms, "moment", by_column(moment, column))
-            terms = replaced(terms, "kl", products_by_column(p, log2_ratio, column) * LN_2)
+            terms = replaced(terms, "kl", products_by_column(p, gap, column) * -gain_of_q(objective, F))
+            terms = replaced(terms, "overlap", by_column(tl.sqrt(student * teacher), column))
     return terms
 
 
@@ -346,9 +351,9 @@ def close_sums(s, block, objective, F: tl.constexpr):
     """What a block adds to each lane's `excess` and `close_kl`, from the peaks of `s`."""
     block = in_fp32(block)
     pair = pair_of(squashed_block(block.logits, block, objective.squash, objective.gain), block, objective)
-    student, teacher, log2_ratio = divergence_terms(pair, s, block, objective, F)
+    student, teacher, gap = divergence_terms(pair, s, block, objective, F)
     p, q = sides(student, teacher, F)
-    excess, close_kl = close_terms(p, q, exact_log_ratio(pair, s, objective, F), p * log2_ratio * LN_2)
+    excess, close_kl = close_terms(p, q, exact_log_ratio(pair, s, objective, F), p * gap * -gain_of_q(objective, F))
     return tl.sum(excess, 1, keep_dims=True), tl.sum(close_kl, 1, keep_dims=True)
 
 

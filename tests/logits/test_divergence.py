@@ -109,6 +109,33 @@ def test_both_sides_sure_of_one_class(beta, classes):
 
 @each_kind
 @both_widths
+def test_one_side_far_surer_than_the_other(beta, classes):
+    logits, teacher = randn(4, classes, scale=1), randn(4, classes, scale=1)
+    logits[:, 5] = logits.logsumexp(1) + oracle.tensor([22.0, 20, 7, 16])
+    teacher[:, 5] = teacher.logsumexp(1) + oracle.tensor([10.0, 4, 20, 7])
+    assert_digits(logits, teacher, beta=beta)
+
+
+@both_widths
+@pytest.mark.parametrize("masked", [-math.inf, -1e9])
+def test_a_student_that_rules_out_what_the_teacher_finds_unlikely(classes, masked):
+    teacher = randn(3, classes, scale=1)
+    logits = teacher + randn(3, classes, scale=1e-4)
+    logits[:, : classes // 2], teacher[:, : classes // 2] = masked, teacher[:, : classes // 2] - 18
+    assert_digits(logits, teacher, beta=0.3)
+
+
+@both_widths
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+def test_a_mask_of_the_lowest_number_does_not_overflow(beta, classes):
+    """It is huge, and finite."""
+    open_side, masked_side = randn(3, classes), randn(3, classes)
+    open_side[:, 3], masked_side[:, 3] = -25, torch.finfo(torch.float32).min
+    assert_digits(*((open_side, masked_side) if beta else (masked_side, open_side)), beta=beta)
+
+
+@each_kind
+@both_widths
 @pytest.mark.parametrize(("shared", "own"), [(0, 0), (-9, 0), (30, 0), (0, 13), (0, 3000)])
 def test_sides_that_differ_in_their_last_digits(beta, classes, shared, own):
     teacher = randn(3, classes) + shared

@@ -81,7 +81,7 @@ def merge(
     if known is None:
         s = merged(s, tokens.gain, objective, features)
     else:
-        sums = {"student_to_mixture": s.student_to_mixture.sum(0), "teacher_to_mixture": s.teacher_to_mixture.sum(0)}
+        sums = {name: getattr(s, name).sum(0) for name in ("mean_surplus", "student_to_mixture", "teacher_to_mixture")}
         s = load_records(known, features)._replace(**sums)
     store_records(records, s, features)
     if results is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.arguments import Objective, Pair, Statistics
-from ...kernels.features import CLOSE_KL, Features
+from ...kernels.features import CLOSE_KL, SURE_SUMEXP, Features
 
 IMPOSSIBLE = -1e30
 # Up to this size of `r`, a term is taken from `r` and not from the difference of two probabilities.
@@ -43,7 +43,7 @@ def kl_term(p: Tensor, q: Tensor, r: Tensor) -> Tensor:
 
 def usual_kl(s: Statistics, features: Features) -> Tensor:
     p, q = sides(s.student_sumexp, s.teacher_sumexp, features)
-    return s.kl / p + (q / p).log()
+    return 4 - 4 * s.overlap / (p * q).sqrt() if features.mixture else s.kl / p + (q / p).log()
 
 
 def are_close(s: Statistics, features: Features) -> Tensor:
@@ -81,8 +81,8 @@ def exact_log_ratio(pair: Pair, s: Statistics, objective: Objective, features: F
 
 
 def log_total_ratio(s: Statistics, features: Features) -> Tensor:
-    p, _ = sides(s.student_sumexp, s.teacher_sumexp, features)
-    return (s.excess / p).log1p_()
+    p, q = sides(s.student_sumexp, s.teacher_sumexp, features)
+    return torch.where(s.excess.abs() < p / 2, (s.excess / p).log1p_(), (q / p).log_())
 
 
 def close_terms(p: Tensor, q: Tensor, r: Tensor, kl: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,11 +140,23 @@ def mixture_inputs(
     return log_student.exp_(), log_teacher.exp_(), r, zero + objective.beta_complement, zero + objective.beta
 
 
-def mixture_terms(pair: Pair, s: Statistics, objective: Objective, features: Features) -> tuple[Tensor, Tensor]:
+def surplus_of(from_student: Tensor, pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
+    sure, zero = s.student_sumexp < SURE_SUMEXP, from_student.new_zeros(())
+    at_peaks = log_mixture(log_total_ratio(s, features), zero + objective.beta_complement, zero + objective.beta)
+    is_peak = sure & (pair.student == s.peak) & (pair.teacher == s.teacher_peak)
+    return (torch.where(sure, at_peaks, 0) - from_student).masked_fill_(is_peak, 0)
+
+
+def with_mixture_sums(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Statistics:
     q, p, r, complement, beta = mixture_inputs(pair, s, objective, features)
     mixture = (p * beta).addcmul_(q, complement)
-    from_teacher = kl_term(p, mixture, log_mixture(r, beta, complement))
-    return kl_term(q, mixture, log_mixture(r.neg_(), complement, beta)), from_teacher
+    teacher_to_mixture = kl_term(p, mixture, log_mixture(r, beta, complement)).sum(1, keepdim=True)
+    from_student = log_mixture(r.neg_(), complement, beta)
+    return s._replace(
+        mean_surplus=times(q, surplus_of(from_student, pair, s, objective, features)).sum(1, keepdim=True),
+        student_to_mixture=kl_term(q, mixture, from_student).sum(1, keepdim=True),
+        teacher_to_mixture=teacher_to_mixture,
+    )
 
 
 def divergence_of(s: Statistics, objective: Objective, features: Features) -> Tensor:
@@ -153,14 +165,26 @@ def divergence_of(s: Statistics, objective: Objective, features: Features) -> Te
     return kl_of(s, features).clamp_(min=0)
 
 
+def reverse_gradient(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
+    log_p = (pair.student - s.peak).mul_(objective.student_gain)
+    log_ratio, kl = (s.teacher_peak - pair.teacher).mul_(objective.teacher_gain).add_(log_p), s.kl
+    if may_be_close(s, features):
+        r, close = exact_log_ratio(pair, s, objective, features), are_close(s, features)
+        log_ratio = torch.where(close & (r.abs() < SMALL), r.neg_(), log_ratio)
+        far_surer = (s.student_sumexp < SURE_SUMEXP) & (s.close_kl > 16 * kl.abs())
+        kl = torch.where(close & ~far_surer, s.close_kl - s.excess, kl)
+    p = log_p.exp_().div_(s.student_sumexp)
+    return log_ratio.sub_(kl / s.student_sumexp).mul_(p).masked_fill_(p == 0, 0)
+
+
 def divergence_gradient(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
     if features.mixture:
         q, _, r, complement, beta = mixture_inputs(pair, s, objective, features)
-        return log_mixture(r.neg_(), complement, beta).add_(s.student_to_mixture).mul_(q).mul_(-complement)
-    log_student, log_teacher = log_probabilities(pair, s, objective)
+        surplus = surplus_of(log_mixture(r.neg_(), complement, beta), pair, s, objective, features)
+        return surplus.sub_(s.mean_surplus).mul_(q).mul_(complement)
     if features.reverse:
-        r, q = sharpened(log_teacher.sub_(log_student), pair, s, objective, features), log_student.exp_()
-        return r.neg_().sub_(kl_of(s, features)).mul_(q).masked_fill_(q == 0, 0)
+        return reverse_gradient(pair, s, objective, features)
+    log_student, log_teacher = log_probabilities(pair, s, objective)
     p = log_teacher.exp_()
     gradient = log_student.exp_().sub_(p)
     if not may_be_close(s, features):

@@ -13,10 +13,10 @@ from .divergence import (
     close_terms,
     exact_log_ratio,
     may_be_close,
-    mixture_terms,
     recentred_close_sums,
     sides,
     times,
+    with_mixture_sums,
 )
 
 ARGMAX = Statistics._fields.index("argmax")
@@ -135,6 +135,8 @@ def divergence_sums(s: Statistics, slab: Slab, centred: Tensor, objective: Objec
     s = s._replace(
         teacher_peak=teacher_peak, teacher_sumexp=row_sum(teacher), student_sumexp=row_sum(student), kl=row_sum(kl)
     )
+    if features.mixture:
+        s = s._replace(overlap=row_sum((p * q).sqrt_()))
     if features.entropy:
         s = s._replace(moment=row_sum(centred.clamp(min=lowest(centred)).mul_(student)))
     total_p, total_q = sides(s.student_sumexp, s.teacher_sumexp, features)
@@ -153,8 +155,7 @@ def gather(
     slab: Slab, tokens: Tokens, known: Statistics | None, objective: Objective, features: Features
 ) -> Statistics:
     if known is not None:
-        from_student, from_teacher = mixture_terms(slab.pair, known, objective, features)
-        return known._replace(student_to_mixture=row_sum(from_student), teacher_to_mixture=row_sum(from_teacher))
+        return with_mixture_sums(slab.pair, known, objective, features)
     zero = slab.u.new_zeros(len(slab.u), 1)
     s = Statistics(*[zero] * len(Statistics._fields))._replace(argmax=zero.long() + 2**30, maxval=zero - math.inf)
     if slab.u.shape[1] == 0:
@@ -194,7 +195,9 @@ def merged(parts: Statistics, gain: Any, objective: Objective, features: Feature
         (p_drop, q_drop), (p, _) = sides(*drops, features), sides(parts.student_sumexp, parts.teacher_sumexp, features)
         moved = moved._replace(peak=peak, kl=times(p_drop.exp(), parts.kl + times(p, p_drop - q_drop)))
         excess, close_kl = recentred_close_sums(parts, moved, p_drop, objective, features)
-        moved = moved._replace(excess=excess, close_kl=close_kl)
+        moved = moved._replace(
+            excess=excess, close_kl=close_kl, overlap=parts.overlap * (p_drop / 2 + q_drop / 2).exp()
+        )
     whole = Statistics(*[each.sum(0) if SUMS >> i & 1 else each for i, each in enumerate(moved)])._replace(peak=peak)
     if features.argmax:
         maxval = parts.maxval.amax(0)
