@@ -146,7 +146,7 @@ def test_token_stats(classes):
 def test_options(names):
     counts = step_cost(*inputs(128256, 64), **{name: ALL_OPTIONS[name] for name in names})
     assert counts["passes_distinct"] <= 2.05 and counts["spill_bytes"] == 0
-    assert counts["instr_per_element"] <= (57 if len(names) > 1 else 44 if "softcap" in names else 34)
+    assert counts["instr_per_element"] <= (56 if len(names) > 1 else 43 if "softcap" in names else 34)
     assert counts["mufu_per_element"] <= (5.6 if "softcap" in names else 2.4)
 
 

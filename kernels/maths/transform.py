@@ -59,7 +59,7 @@ def steepest_slope(gain, squash):
 def flattened(gradient, u, squash):
     """A gradient at the steepest slope, brought to the slope at the squashed logit `u`."""
     if squash is not None:
-        gradient = gradient * tl.fma(-u, u, 1.0)
+        gradient = gradient * tl.fma(u * -1.0, u, 1.0)  # Triton takes `-u` for `0 - u`, which is an instruction
     return gradient
 
 
