@@ -1,7 +1,7 @@
 """The output of a fused call: every field in its usual place, with a stand-in for the logits."""
 
 import dataclasses
-import functools
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -35,13 +35,14 @@ class NoLogits(tuple[()]):
 
 
 NO_LOGITS = NoLogits()
+# The classes that have been made so far.
+fused_types = SimpleNamespace()
 
 
 def rebuilt(base: type, items: dict[str, Any]) -> ModelOutput:
     return fused_type(base)(**items)
 
 
-@functools.cache
 def subclass_of(base: Any) -> type:
     def set_item(self: Any, key: str, value: Any) -> None:
         base.__setitem__(self, key, value)
@@ -57,12 +58,20 @@ def subclass_of(base: Any) -> type:
 
 
 @constant_when_compiling
+def name_of_fused_type(base: type) -> str:
+    """In `fused_types`. The compiler can guard on a class that it finds there, but not on one that this returns."""
+    name = f"for_{id(base)}"
+    if name not in vars(fused_types):
+        vars(fused_types).setdefault(name, subclass_of(base))  # two threads must not end up with a class each
+    return name
+
+
 def fused_type(base: type) -> type:
     """`base` with a field `stats`, and None as the attribute where the item is `NoLogits`.
 
     It has to be a class, because wrappers build an output anew from its type and items.
     """
-    return base if base.__module__ == __name__ else subclass_of(base)
+    return base if base.__module__ == __name__ else getattr(fused_types, name_of_fused_type(base))
 
 
 def with_items(outputs: dict[str, Any], items: dict[str, Any]) -> dict[str, Any]:
