@@ -94,7 +94,8 @@ def problem_of(call: Call, needed: Needed) -> Problem:
         fp8=request.backward_dtype is not None,
         record_words=8
         + 2 * sum((request.entropy, request.argmax, request.log_sum_sq_probs))
-        + 10 * (request.divergence is not None),
+        + 6 * (request.divergence is not None)
+        + 4 * (request.divergence == "mixture"),
         picks=0 if targets.picks is None else targets.picks.shape[1],
         plain=not uses_kernels(head.hidden),
     )

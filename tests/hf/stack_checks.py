@@ -22,7 +22,7 @@ from crossent_triton import hf
 from crossent_triton.parallel.dtensor import whole
 
 from ..oracle import DEVICE
-from .tiny_models import BUDGET, CAUSAL, LENGTH, MASKED, ROWS, batch, no_logits, tiny_model, watch_heads
+from .tiny_models import BUDGET, CAUSAL, LENGTH, MASKED, MIXTURE_BUDGET, ROWS, batch, no_logits, tiny_model, watch_heads
 
 RATE = 0.1
 
@@ -45,8 +45,8 @@ def check(function):
     return run
 
 
-def patch(model):
-    return hf.patch(model, max_workspace_bytes=BUDGET)
+def patch(model, budget=BUDGET):
+    return hf.patch(model, max_workspace_bytes=budget)
 
 
 def granite(**options):
@@ -194,7 +194,7 @@ def distilled_from(teacher):
 def fsdp2_divergence():
     mesh, teacher = mesh_of(), tiny_model("gemma2", vocab_size=600, tie_word_embeddings=False)
     sharded = fsdp(copy.deepcopy(teacher), mesh, "lm_head")
-    student = patch(fsdp(granite(), mesh, "lm_head"))
+    student = patch(fsdp(granite(), mesh, "lm_head"), MIXTURE_BUDGET)
     check_steps(granite(), student, mesh, distilled_from(sharded), distilled_from(teacher))
 
 

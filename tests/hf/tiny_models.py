@@ -17,6 +17,7 @@ CAUSAL, MASKED = transformers.AutoModelForCausalLM, transformers.AutoModelForMas
 SEQ2SEQ, SPEECH = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForSpeechSeq2Seq
 # Enough tokens that their logits outweigh any other tensor of a tiny model, and a budget far below that.
 ROWS, LENGTH, BUDGET = 64, 16, 2**20
+MIXTURE_BUDGET = 1.3 * BUDGET  # it keeps the most numbers for each token
 SOUNDS = {"whisper": (80, 32), "seamless_m4t": (32, 160), "seamless_m4t_v2": (32, 160), "cohere_asr_v2": (32, 128)}
 
 

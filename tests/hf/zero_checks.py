@@ -23,7 +23,7 @@ from .stack_checks import (
     stats_loss,
     with_lora,
 )
-from .tiny_models import BUDGET, CAUSAL, LENGTH, MASKED, ROWS, no_logits, tiny_model
+from .tiny_models import BUDGET, CAUSAL, LENGTH, MASKED, MIXTURE_BUDGET, ROWS, no_logits, tiny_model
 
 CONFIG = {
     "train_micro_batch_size_per_gpu": ROWS,
@@ -145,4 +145,4 @@ def zero3_divergence():
     reference, teacher = granite(), tiny_model("gemma2", vocab_size=600, tie_word_embeddings=False)
     _mode, model, sharded = loaded_under_zero3(reference, teacher)
     sharded, *_ = deepspeed().initialize(model=sharded, config=CONFIG)
-    check_zero(reference, patch(model), distilled_from(sharded), distilled_from(teacher))
+    check_zero(reference, patch(model, MIXTURE_BUDGET), distilled_from(sharded), distilled_from(teacher))
