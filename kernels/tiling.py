@@ -42,7 +42,7 @@ LAG_SHARE_OF_L2 = 1 / 8
 
 
 class Tiling(Constant):
-    """A compile-time constant of the row kernels. `maths/statistics.py` explains lanes."""
+    """A compile-time constant of the row kernels. `maths/gathering.py` explains lanes."""
 
     wide: bool
     warps: int

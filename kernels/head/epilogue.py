@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from ..arguments import Array
+from ..maths.gathering import Block, softmax_terms
 from ..maths.numerics import INF, INTERPRETED, load_or, rounded, widened
 from ..maths.objective import Token
-from ..maths.statistics import NO_COLUMN, Block, empty_statistics, replaced, softmax_terms, summed
+from ..maths.statistics import NO_COLUMN, empty_statistics, replaced, summed
 from ..maths.transform import exponential, flattened, squashed_in_pairs
 
 

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ..arguments import Array, PerToken
 from .divergence import divergence_gradient, divergence_of
+from .gathering import pair_of, squashed_block
 from .numerics import INF, log, log_near_one, number, reciprocal
-from .statistics import pair_of, squashed_block
 from .transform import exponential, flattened, floored, steepest_slope
 
 

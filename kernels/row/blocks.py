@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from ..arguments import Array
+from ..maths.gathering import Block, in_fp32
 from ..maths.numerics import INF, load_each, load_or, number, store_rounded, unsigned, widened
 from ..maths.objective import gradients_of
-from ..maths.statistics import Block, in_fp32, replaced
+from ..maths.statistics import replaced
 
 
 class Strides(NamedTuple):

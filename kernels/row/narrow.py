@@ -4,17 +4,10 @@ import triton
 import triton.language as tl
 
 from ..maths.divergence import are_close
+from ..maths.gathering import absorb, close_sums
 from ..maths.numerics import INTERPRETED
 from ..maths.objective import coefficients, results_of
-from ..maths.statistics import (
-    absorb,
-    close_sums,
-    empty_statistics,
-    overlaid,
-    with_close_sums,
-    with_label,
-    with_rough_close_sums,
-)
+from ..maths.statistics import empty_statistics, overlaid, with_close_sums, with_label, with_rough_close_sums
 from ..records import load_record, record_at, store_record
 from ..speculation import consult
 from ..tokens import load_token, load_upstream, store_results

@@ -8,11 +8,10 @@ import triton
 import triton.language as tl
 
 from ..maths.divergence import are_close, needs_care
+from ..maths.gathering import absorb, close_sums
 from ..maths.numerics import INTERPRETED, as_mask
 from ..maths.objective import coefficients, results_of
 from ..maths.statistics import (
-    absorb,
-    close_sums,
     empty_statistics,
     merged,
     overlaid,

@@ -1,4 +1,4 @@
-"""`kernels/maths/statistics.py` in PyTorch: a few whole rows at a time, where the kernels have blocks and lanes."""
+"""`statistics.py` and `gathering.py` of `kernels/maths` in PyTorch: a few whole rows at a time, with no lanes."""
 
 import math
 from typing import Any
