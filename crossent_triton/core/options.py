@@ -154,6 +154,12 @@ def transform(scale: float, cap: float | None, temperature: float, side: str = "
     return ratio(scale if cap is None else cap, temperature, side), None if cap is None else ratio(scale, cap, side)
 
 
+def shares_of(beta: float) -> tuple[Any, Any]:
+    """The teacher's and the student's, in a mixture. Neither may round to zero in fp32."""
+    share: Any = torch.ones((), dtype=torch.float64, device="cpu") * beta if is_open(beta) else beta  # as in `ratio`
+    return share + SMALLEST, 1 - share
+
+
 def objective_of(options: dict[str, Any]) -> Objective:
     scale, cap, temperature = options.get("logit_scale", 1.0), options.get("softcap"), options.get("temperature", 1.0)
     gain, squash = transform(scale, cap, temperature)
@@ -167,11 +173,10 @@ def objective_of(options: dict[str, Any]) -> Objective:
     teacher = options.get("teacher_logit_scale", 1.0), options.get("teacher_softcap")
     teacher_gain, teacher_squash = transform(*teacher, temperature, "teacher_")
     beta, target_weight = options["beta"], options.get("target_weight", 0.0)
-    mixes = 0 < beta < 1
+    share, complement = shares_of(beta) if 0 < beta < 1 else (None, None)
     return objective._replace(
         gain=transform(scale, cap, 1.0)[0], student_gain=gain, teacher_gain=teacher_gain, teacher_squash=teacher_squash,
-        beta=max(beta, SMALLEST) if mixes else None, beta_complement=1 - beta if mixes else None,
-        target_weight=target_weight if target_weight > 0 else None,
+        beta=share, beta_complement=complement, target_weight=target_weight if target_weight > 0 else None,
     )  # fmt: skip
 
 
