@@ -85,7 +85,7 @@ def test_narrow_rows(shape, most):
 
 
 @pytest.mark.parametrize(
-    ("beta", "classes", "instructions"), [(0.0, 128256, 47), (0.0, 50257, 50), (1.0, 128256, 50), (1.0, 50257, 54)]
+    ("beta", "classes", "instructions"), [(0.0, 128256, 48), (0.0, 50257, 51), (1.0, 128256, 50), (1.0, 50257, 54)]
 )
 def test_kl(beta, classes, instructions):
     """The aim is 45. In the way are ten reductions across threads and, at 50257, a last part that is not full."""

@@ -114,8 +114,8 @@ CALLS = {
     (gradient, 128256): {"row_kernel"},
     (speculative, 1000): {"prepare_kernel", "narrow_kernel", "reduce_kernel"},
     (speculative_with_losses, 1000): {"prepare_kernel", "narrow_kernel", "reduce_kernel"},
-    (speculative, 1025): {"prepare_kernel", "row_kernel", "board_kernel"},
-    (speculative_with_losses, 128256): {"prepare_kernel", "row_kernel", "board_kernel"},
+    (speculative, 1025): {"prepare_kernel", "row_kernel", "board_kernel", "verify_kernel"},
+    (speculative_with_losses, 128256): {"prepare_kernel", "row_kernel", "board_kernel", "verify_kernel"},
     (binary, 3): {"prepare_kernel", "binary_kernel", "reduce_kernel"},
 }
 every_call = pytest.mark.parametrize(("call", "classes"), CALLS)
