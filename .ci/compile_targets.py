@@ -33,7 +33,7 @@ def compile_only(target: GPUTarget, name: str | None = None) -> list[Any]:
         if name in (None, self.kernel.__name__):
             compiled.append(self.kernel.warmup(*arguments, grid=(programs,), **self.options))
 
-    Launcher.__call__ = compile_launch
+    Launcher.__call__ = Launcher.in_one_wave = compile_launch
     return compiled
 
 
