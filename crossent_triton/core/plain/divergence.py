@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.arguments import Objective, Pair, Statistics
-from ...kernels.features import CLOSE_KL, SURE_SUMEXP, Features
+from ...kernels.features import CAREFUL_MIXTURE, CLOSE_KL, SURE_SUMEXP, Features
 
 IMPOSSIBLE = -1e30
 # Up to this size of `r`, a term is taken from `r` and not from the difference of two probabilities.
@@ -50,9 +50,13 @@ def are_close(s: Statistics, features: Features) -> Tensor:
     return usual_kl(s, features) < CLOSE_KL
 
 
+def for_any_row(condition: Tensor) -> bool:
+    """For skipping work that no row needs. Only on a CPU can the host ask without waiting."""
+    return not condition.is_cpu or bool(condition.numpy().any())
+
+
 def may_be_close(s: Statistics, features: Features) -> bool:
-    """Only on a CPU can the host ask without waiting."""
-    return not s.kl.is_cpu or bool(are_close(s, features).numpy().any())
+    return for_any_row(are_close(s, features))
 
 
 def exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,31 +134,56 @@ def log_mixture(r: Tensor, share: Tensor, other_share: Tensor) -> Tensor:
     return torch.where(excess.abs() < 0.5, excess.log1p(), if_large)
 
 
-def mixture_inputs(
-    pair: Pair, s: Statistics, objective: Objective, features: Features
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Both sides' probabilities, `log(student / teacher)`, and both sides' shares of the mixture."""
-    log_student, log_teacher = log_probabilities(pair, s, objective)
-    r = log_student.clamp(min=IMPOSSIBLE).sub_(log_teacher.clamp(min=IMPOSSIBLE))
-    r, zero = sharpened(r, pair, s, objective, features), r.new_zeros(())
-    return log_student.exp_(), log_teacher.exp_(), r, zero + objective.beta_complement, zero + objective.beta
+class Mixture:
+    """The two sides' probabilities, and the logarithm of their mixture over each."""
+
+    def __init__(self, pair: Pair, s: Statistics, objective: Objective, features: Features) -> None:
+        log_student, log_teacher = log_probabilities(pair, s, objective)
+        self.student, self.teacher = log_student.exp(), log_teacher.exp()
+        self.log_student, self.log_teacher = log_student.clamp_(min=IMPOSSIBLE), log_teacher.clamp_(min=IMPOSSIBLE)
+        zero = log_student.new_zeros(())
+        self.beta, self.complement = zero + objective.beta, zero + objective.beta_complement
+        self.mixture = (self.teacher * self.beta).addcmul_(self.student, self.complement)
+        self.log_mixture = self.mixture.clamp(min=torch.finfo(zero.dtype).tiny).log_()
+        self.careful = self.beta * self.complement * usual_kl(s, features).clamp_(max=1) < CAREFUL_MIXTURE
+        self.r = None  # log(student / teacher), if any row needs care
+        if for_any_row(self.careful):
+            self.r = sharpened(self.log_student - self.log_teacher, pair, s, objective, features)
+
+    def over_student(self) -> Tensor:
+        usual = self.log_mixture - self.log_student
+        if self.r is None:
+            return usual
+        return torch.where(self.careful, log_mixture(-self.r, self.complement, self.beta), usual)
+
+    def over_teacher(self) -> Tensor:
+        usual = self.log_mixture - self.log_teacher
+        if self.r is None:
+            return usual
+        return torch.where(self.careful, log_mixture(self.r, self.beta, self.complement), usual)
+
+    def kl_from(self, side: Tensor, over_side: Tensor) -> Tensor:
+        usual = -(side * over_side).sum(1, keepdim=True)
+        if self.r is None:
+            return usual
+        return torch.where(self.careful, kl_term(side, self.mixture, over_side).sum(1, keepdim=True), usual)
 
 
-def surplus_of(from_student: Tensor, pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
-    sure, zero = s.student_sumexp < SURE_SUMEXP, from_student.new_zeros(())
+def surplus_of(over_student: Tensor, pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
+    sure, zero = s.student_sumexp < SURE_SUMEXP, over_student.new_zeros(())
+    if not for_any_row(sure):
+        return -over_student
     at_peaks = log_mixture(log_total_ratio(s, features), zero + objective.beta_complement, zero + objective.beta)
     is_peak = sure & (pair.student == s.peak) & (pair.teacher == s.teacher_peak)
-    return (torch.where(sure, at_peaks, 0) - from_student).masked_fill_(is_peak, 0)
+    return (torch.where(sure, at_peaks, 0) - over_student).masked_fill_(is_peak, 0)
 
 
 def with_mixture_sums(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Statistics:
-    q, p, r, complement, beta = mixture_inputs(pair, s, objective, features)
-    mixture = (p * beta).addcmul_(q, complement)
-    teacher_to_mixture = kl_term(p, mixture, log_mixture(r, beta, complement)).sum(1, keepdim=True)
-    from_student = log_mixture(r.neg_(), complement, beta)
+    m = Mixture(pair, s, objective, features)
+    teacher_to_mixture, over_student = m.kl_from(m.teacher, m.over_teacher()), m.over_student()
     return s._replace(
-        mean_surplus=times(q, surplus_of(from_student, pair, s, objective, features)).sum(1, keepdim=True),
-        student_to_mixture=kl_term(q, mixture, from_student).sum(1, keepdim=True),
+        mean_surplus=surplus_of(over_student, pair, s, objective, features).mul_(m.student).sum(1, keepdim=True),
+        student_to_mixture=m.kl_from(m.student, over_student),
         teacher_to_mixture=teacher_to_mixture,
     )
 
@@ -179,9 +208,9 @@ def reverse_gradient(pair: Pair, s: Statistics, objective: Objective, features: 
 
 def divergence_gradient(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
     if features.mixture:
-        q, _, r, complement, beta = mixture_inputs(pair, s, objective, features)
-        surplus = surplus_of(log_mixture(r.neg_(), complement, beta), pair, s, objective, features)
-        return surplus.sub_(s.mean_surplus).mul_(q).mul_(complement)
+        m = Mixture(pair, s, objective, features)
+        surplus = surplus_of(m.over_student(), pair, s, objective, features)
+        return surplus.sub_(s.mean_surplus).mul_(m.student).mul_(m.complement)
     if features.reverse:
         return reverse_gradient(pair, s, objective, features)
     log_student, log_teacher = log_probabilities(pair, s, objective)
