@@ -1,7 +1,7 @@
 """The gradient written in forward, for the upstream gradient last seen: two passes instead of three.
 
 The upstream gradient is rarely 1, but it rarely changes. Backward compares it with the guess on the device,
-and runs the same kernel again if they differ. All of that is on the device, so a CUDA graph can replay it.
+and makes the gradient again if they differ. All of that is on the device, so a CUDA graph can replay it.
 `kernels/speculation.py` is the other half.
 """
 
