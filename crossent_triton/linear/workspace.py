@@ -1,6 +1,6 @@
 """An upper bound on the bytes that a plan holds at once."""
 
-from ..core.plain import SLAB, SLAB_COPIES
+from ..core.plain import KL_SLAB_COPIES, MIXTURE_SLAB_COPIES, SLAB, SLAB_COPIES
 from ..kernels.tiling import ceil_div, matmul_tiling
 from .plans import SLICE_CLASSES, SMALLEST_CHUNK, Plan, Problem, Tile, padded, stages_weight_gradient
 
@@ -36,7 +36,8 @@ def library_bytes(p: Problem, tile: Tile, logits: bool, gradient: bool) -> int:
     each += gradient * p.itemsize * (p.itemsize != p.logits_itemsize or not logits)
     # The board, or the records of tiles that wait to be merged; the bias.
     total = rows * columns * each + rows * (columns // 1024 + 18) * p.record_words * word(p) + columns * 2 * word(p)
-    return total + p.plain * SLAB_COPIES[p.teacher_hidden > 0] * word(p) * min(rows * columns, max(SLAB, columns))
+    copies = MIXTURE_SLAB_COPIES if p.whole_rows else KL_SLAB_COPIES if p.teacher_hidden else SLAB_COPIES
+    return total + p.plain * copies * word(p) * min(rows * columns, max(SLAB, columns))
 
 
 def backpropagation_bytes(p: Problem, tile: Tile, has_factor: bool) -> int:

@@ -17,8 +17,8 @@ __all__ = ["matrix", "merge", "reduce", "sweep"]
 
 # Rows are taken about this many logits at a time, which bounds the temporaries and keeps them in cache.
 SLAB = 2**20
-# How many slab-sized temporaries are alive at once, without a teacher and with one.
-SLAB_COPIES = (6, 16)
+# How many slab-sized temporaries are alive at once, without a teacher, for a KL, and for a mixture.
+SLAB_COPIES, KL_SLAB_COPIES, MIXTURE_SLAB_COPIES = 6, 16, 20
 
 
 def slabs(shape: torch.Size) -> Iterator[tuple[tuple[int | slice, ...], slice]]:
