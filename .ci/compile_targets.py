@@ -81,7 +81,7 @@ def main(backend: str, arch: str) -> None:
 def compile_extremes(matrix: torch.Tensor) -> Any:
     """Nothing has run, so what that kernel found is no index."""
     columns = fp8.backend_for(matrix, "matrix").extremes(matrix).zero_()
-    return fp8.picks.Entries(columns, columns.float())
+    return fp8.selection.Entries(columns, columns.float())
 
 
 if __name__ == "__main__":

@@ -20,17 +20,17 @@ Verify = Callable[[Tensor], None]
 
 
 class Objective(NamedTuple):
-    """The loss of a row. With `u` the logits or else `tanh(squash * logits)`, the softmax sees `gain * u`."""
+    """The loss of a row. With `u` the logits or else `tanh(tanh_scale * logits)`, the softmax sees `softmax_scale * u`."""
 
     ignore_index: int = -100
-    gain: Number = 1.0
-    squash: Number = None
+    softmax_scale: Number = 1.0
+    tanh_scale: Number = None
     smoothing: Number = None
     z_loss: Number = None
-    # A divergence has a gain of its own for each side. Beside it, the cross-entropy is off without a `target_weight`.
-    student_gain: Number = None
-    teacher_gain: Number = None
-    teacher_squash: Number = None
+    # A divergence has a softmax_scale of its own for each side. Beside it, the cross-entropy is off without a `target_weight`.
+    student_scale: Number = None
+    teacher_scale: Number = None
+    teacher_tanh_scale: Number = None
     beta: Number = None  # only for a mixture: neither 0 nor 1
     beta_complement: Number = None  # 1 - beta, which fp32 cannot work out from a beta near 1
     target_weight: Number = None
@@ -54,17 +54,17 @@ class Batch(NamedTuple):
 class Statistics(NamedTuple):
     """A summary of part of a row, which merges with that of any other part.
 
-    With `c = u - peak`, `w` the class weights and `q` the target, each sum is of terms in `c`, so that an offset
+    With `c = u - row_max`, `w` the class weights and `q` the target, each sum is of terms in `c`, so that an offset
     shared by the whole row costs no digits. A record in memory holds those pairs of fields that are in use.
     """
 
-    peak: Array  # the highest u, or any other value from which no exponential overflows
-    sumexp: Array  # sum of exp(gain * c), without the label's: beside it, the rest of a confident row would be lost
+    row_max: Array  # the highest u, or any other value from which no exponential overflows
+    sumexp: Array  # sum of exp(softmax_scale * c), without the label's: beside it, the rest of a confident row would be lost
     weighted_mass: Array  # sum of w * q
     class_mass: Array  # sum of w
-    teacher_peak: Array
+    teacher_max: Array
     teacher_sumexp: Array
-    student_sumexp: Array  # at the divergence's gain, and of every class
+    student_sumexp: Array  # at the divergence's softmax_scale, and of every class
     # With p and q the exponentials of the two sides of KL(p || q). For a mixture, p is the teacher's.
     kl: Array  # sum of p * log(p / q)
     excess: Array  # sum of q - p. This and the next keep their digits where the sides are close
@@ -77,9 +77,9 @@ class Statistics(NamedTuple):
     target_mass: Array  # sum of q
     weighted_sum: Array  # sum of w * q * c
     class_sum: Array  # sum of w * c
-    moment: Array  # sum of exp(gain * c) * c
-    sumsq: Array  # sum of exp(gain * c) ** 2
-    maxval: Array  # the logit at `argmax`, as given: a softcap can round two logits to one value
+    moment: Array  # sum of exp(softmax_scale * c) * c
+    sumsq: Array  # sum of exp(softmax_scale * c) ** 2
+    argmax_logit: Array  # the logit at `argmax`, as given: a softcap can round two logits to one value
     argmax: Array  # an integer
 
 

@@ -11,7 +11,7 @@ class Features(Constant):
     soft: bool  # one against probabilities
     weighted: bool  # by class
     smoothing: bool
-    entropy: bool  # beside a teacher, the student's at the divergence's gain
+    entropy: bool  # beside a teacher, the student's at the divergence's softmax_scale
     argmax: bool
     mean_logit: bool
     sumsq: bool
@@ -47,7 +47,7 @@ CAREFUL_MIXTURE = 2.0**-9
 # Under this sum of exponentials, the student is sure of one class.
 SURE_SUMEXP = 1 + 2.0**-10
 # The rest are maxima.
-SUMS = ~bits(peak=True, teacher_peak=True, maxval=True, argmax=True)
+SUMS = ~bits(row_max=True, teacher_max=True, argmax_logit=True, argmax=True)
 
 
 @functools.cache
@@ -67,9 +67,9 @@ def features_of(
     kl, mixture = divergence in ("forward", "reverse"), divergence == "mixture"
     target = bits(target_sum=True, target_mass=True, weighted_sum=True, weighted_mass=True)
     gathered = (target if soft else 0) | bits(
-        peak=True, sumexp=labels or soft, class_mass=smoothing or mean_logit, class_sum=smoothing or mean_logit,
-        moment=entropy, sumsq=sumsq, maxval=argmax, argmax=argmax,
-        teacher_peak=divergence, teacher_sumexp=divergence, student_sumexp=divergence, kl=kl,
+        row_max=True, sumexp=labels or soft, class_mass=smoothing or mean_logit, class_sum=smoothing or mean_logit,
+        moment=entropy, sumsq=sumsq, argmax_logit=argmax, argmax=argmax,
+        teacher_max=divergence, teacher_sumexp=divergence, student_sumexp=divergence, kl=kl,
         excess=divergence, close_kl=kl, overlap=mixture,
     )  # fmt: skip
     recorded = gathered | (target if labels else 0) | (MIXTURE if mixture else 0)

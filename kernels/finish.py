@@ -25,7 +25,7 @@ def sum_in_pairs(values):
 @triton.jit
 def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, known, records, results, layout, tokens,
                 inner_tokens, classes, F: tl.constexpr, SHAPE: tl.constexpr,
-                ONE_PEAK: tl.constexpr = False):  # fmt: skip
+                ONE_MAX: tl.constexpr = False):  # fmt: skip
     """Merge each token's records. With `batch.logits` they are only as gathered from those, and are completed here.
 
     Returns the tokens, their statistics and their losses.
@@ -38,8 +38,8 @@ def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, 
     exists = token.counted & (part < part_count)
     record = record_at(parts, at, F.recorded_pairs if batch.logits is None else F.gathered_pairs)
     each = unpacked(load_words(record, exists, STORED, MERGED, False), exists, MERGED)
-    s = merged(each, token.gain, objective, 1, MERGED, F)
-    if ONE_PEAK:  # which all of a token's parts share
+    s = merged(each, token.softmax_scale, objective, 1, MERGED, F)
+    if ONE_MAX:  # which all of a token's parts share
         s = replaced(s, "sumexp", sum_in_pairs(each.sumexp))
     if F.mixing:
         s = overlaid(load_record(known, token, F), s, MERGED)
@@ -49,7 +49,7 @@ def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, 
         s = with_exact_argmax(s, batch, layout, row, token, classes, SHAPE.vector, F)
     if records is not None:
         store_record(record_at(records, index, F.recorded_pairs), s, token.present, F.recorded)
-    losses = tl.zeros_like(s.peak)
+    losses = tl.zeros_like(s.row_max)
     if SHAPE.whole:
         values = results_of(s, token, objective, SHAPE.warps, F)
         store_results(results, values, token, True, False)

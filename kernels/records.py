@@ -80,7 +80,7 @@ def unpacked(words, mask, WANTED: tl.constexpr):
 
 @triton.jit
 def load_record(records, token, F: tl.constexpr):
-    """Of a whole row. An ignored one gets an infinite peak, from which even a capped logit's exponential is zero."""
+    """Of a whole row. An ignored one gets an infinite row_max, from which even a capped logit's exponential is zero."""
     record = record_at(records, token.index, F.recorded_pairs)
     s = unpacked(load_words(record, token.counted, F.recorded, F.recorded, False), token.counted, F.recorded)
-    return replaced(s, "peak", tl.where(token.counted, s.peak, INF))
+    return replaced(s, "row_max", tl.where(token.counted, s.row_max, INF))

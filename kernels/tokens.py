@@ -21,11 +21,13 @@ def load_token(index, tokens, classes, batch, objective):
         label = tl.where(
             counted & (wide.to(tl.uint64, bitcast=True) < unsigned(classes).to(tl.uint64)), wide.to(tl.int32), -1
         )
-    gain = number(objective.gain)
+    softmax_scale = number(objective.softmax_scale)
     if batch.temperatures is not None:
-        gain /= load_or(batch.temperatures, index, counted, 1.0)
+        softmax_scale /= load_or(batch.temperatures, index, counted, 1.0)
     vocabulary = number(classes if batch.vocabulary is None else batch.vocabulary)
-    return Token(index, present, counted, label, gain, load_or(batch.token_weights, index, counted, 1.0), vocabulary)
+    return Token(
+        index, present, counted, label, softmax_scale, load_or(batch.token_weights, index, counted, 1.0), vocabulary
+    )
 
 
 @triton.jit

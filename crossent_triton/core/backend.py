@@ -52,7 +52,7 @@ def kernels(family: str = "row") -> Any:
 
 
 def backend_for(tensor: Tensor, family: str = "row") -> Any:
-    """A module with `sweep`, `merge` and `reduce`, or for the family "matrix", a head's passes over matrices."""
+    """A module with `row_pass`, `merge` and `reduce`, or for the family "matrix", a head's passes over matrices."""
     if uses_kernels(tensor):
         return kernels(family)
     return plain if family == "row" else plain.matrix

@@ -22,7 +22,7 @@ class TokenStats(NamedTuple):
 class Logits(NamedTuple):
     """One side of a call: the student, or the teacher."""
 
-    rows: Any = None
+    logits: Any = None
 
 
 class Head(NamedTuple):
@@ -43,7 +43,7 @@ class Targets(NamedTuple):
     class_weights: Any = None
     token_weights: Any = None
     temperatures: Any = None
-    picks: Any = None  # [tokens, P]: more classes whose logits are wanted, or -1
+    selected: Any = None  # [tokens, P]: more classes whose logits are wanted, or -1
     normalizer: Any = None
 
 
@@ -78,8 +78,8 @@ class Scores(NamedTuple):
     log_probs: Any = None
     logsumexp: Any = None
     entropy: Any = None
-    picked: Any = None  # the picks' scaled logits, less a constant of the row
-    log_sumexp: Any = None  # less the same constant
+    selected_centred: Any = None  # the selected' scaled logits, less a constant of the row
+    centred_lse: Any = None  # less the same constant
     argmax: Any = None
     mean_logit: Any = None
     log_sum_sq_probs: Any = None
@@ -134,10 +134,10 @@ def new_records(like: Tensor, features: Features, *tokens: int) -> Tensor:
     return like.new_empty((*tokens, 2 * features.recorded_pairs), dtype=dtype)
 
 
-def scores_of(results: PerToken, loss: Tensor | None, picked: Any = None, log_sumexp: Any = None) -> Scores:
+def scores_of(results: PerToken, loss: Tensor | None, selected_centred: Any = None, centred_lse: Any = None) -> Scores:
     """`loss` is the reduced one, if any."""
     return Scores(
-        results.loss if loss is None else loss, results.log_probs, results.lse, results.entropy, picked, log_sumexp,
+        results.loss if loss is None else loss, results.log_probs, results.lse, results.entropy, selected_centred, centred_lse,
         results.argmax, results.mean_logit, results.log_sum_sq_probs,
     )  # fmt: skip
 
@@ -148,6 +148,6 @@ def upstream_of(dscores: Scores, denominator: Tensor | None, request: Request) -
             return Upstream(dscores.loss, denominator)
         return Upstream(None, None, dscores.loss.contiguous())
     # The two log-sum-exps differ by a constant.
-    dlse = [each for each in (dscores.logsumexp, dscores.log_sumexp) if each is not None]
+    dlse = [each for each in (dscores.logsumexp, dscores.centred_lse) if each is not None]
     per_token = dscores.log_probs, sum(dlse[1:], dlse[0]) if dlse else None, dscores.entropy
     return Upstream(None, None, None, *(None if each is None else each.contiguous() for each in per_token))

@@ -56,9 +56,9 @@ def check_values(targets: Targets, classes: Any, ignore_index: int) -> None:
     """`classes` is the size of the whole vocabulary."""
     if targets.labels is not None:
         check_label_range(targets.labels, classes, ignore_index)
-    if targets.picks is not None:
+    if targets.selected is not None:
         message = "a class in target or support is out of bounds: pad target with ignore_index, and support with -1"
-        require((targets.picks >= -1) & (targets.picks < classes), IndexError, message)
+        require((targets.selected >= -1) & (targets.selected < classes), IndexError, message)
     if targets.temperatures is not None:
         usable = (targets.temperatures >= 1e-30) & (targets.temperatures <= 1e30)
         ignored = targets.labels.long() == ignore_index  # as uint8, -100 would be class 156

@@ -150,7 +150,7 @@ def ratio(above: float, below: float, side: str) -> Any:
 
 
 def transform(scale: float, cap: float | None, temperature: float, side: str = "") -> tuple[float, float | None]:
-    """The gain and the squash of an `Objective`."""
+    """The softmax_scale and the tanh_scale of an `Objective`."""
     return ratio(scale if cap is None else cap, temperature, side), None if cap is None else ratio(scale, cap, side)
 
 
@@ -162,20 +162,20 @@ def shares_of(beta: float) -> tuple[Any, Any]:
 
 def objective_of(options: dict[str, Any]) -> Objective:
     scale, cap, temperature = options.get("logit_scale", 1.0), options.get("softcap"), options.get("temperature", 1.0)
-    gain, squash = transform(scale, cap, temperature)
+    softmax_scale, tanh_scale = transform(scale, cap, temperature)
     smoothing, z_loss = options.get("label_smoothing", 0.0), options.get("z_loss", 0.0)
     objective = Objective(
-        options.get("ignore_index", -100), gain, squash, smoothing if smoothing > 0 else None,
+        options.get("ignore_index", -100), softmax_scale, tanh_scale, smoothing if smoothing > 0 else None,
         z_loss if z_loss > 0 else None, normalizer=options.get("normalizer"),
     )  # fmt: skip
     if "beta" not in options:
         return objective
     teacher = options.get("teacher_logit_scale", 1.0), options.get("teacher_softcap")
-    teacher_gain, teacher_squash = transform(*teacher, temperature, "teacher_")
+    teacher_scale, teacher_tanh_scale = transform(*teacher, temperature, "teacher_")
     beta, target_weight = options["beta"], options.get("target_weight", 0.0)
     share, complement = shares_of(beta) if 0 < beta < 1 else (None, None)
     return objective._replace(
-        gain=transform(scale, cap, 1.0)[0], student_gain=gain, teacher_gain=teacher_gain, teacher_squash=teacher_squash,
+        softmax_scale=transform(scale, cap, 1.0)[0], student_scale=softmax_scale, teacher_scale=teacher_scale, teacher_tanh_scale=teacher_tanh_scale,
         beta=share, beta_complement=complement, target_weight=target_weight if target_weight > 0 else None,
     )  # fmt: skip
 

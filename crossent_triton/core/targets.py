@@ -134,34 +134,34 @@ def flat(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | No
     return (tensor if dtype is None else tensor.detach().to(dtype)).contiguous()
 
 
-def labels_and_picks(given: Given, shape: torch.Size, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """Each token's first target as its label, and as its picks all its targets followed by its support."""
+def labels_and_selected(given: Given, shape: torch.Size, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Each token's first target as its label, and as its selected all its targets followed by its support."""
     tokens = math.prod(shape)
     targets = given.target.long().reshape(tokens, 1 if given.target.dim() == len(shape) else given.target.shape[-1])
     counted = targets != ignore_index
     labels = targets.gather(1, counted.to(torch.uint8).argmax(1, keepdim=True))
     # A target of -1 is out of bounds, and must not pass for padding.
-    picks = torch.where(counted, torch.where(targets == -1, -2, targets), -1)
+    selected = torch.where(counted, torch.where(targets == -1, -2, targets), -1)
     if given.support is not None:
         support = given.support.long().reshape(tokens, given.support.shape[-1]).sort(1).values
         repeated = F.pad(support[:, 1:] == support[:, :-1], (1, 0))[:, : support.shape[1]]
-        picks = torch.cat([picks, torch.where(repeated | (labels == ignore_index), -1, support)], 1)
-    # `where` and `cat` keep the layout of a transposed target, and the kernels read picks by rows.
-    return labels[:, 0].contiguous(), picks.contiguous()
+        selected = torch.cat([selected, torch.where(repeated | (labels == ignore_index), -1, support)], 1)
+    # `where` and `cat` keep the layout of a transposed target, and the kernels read selected by rows.
+    return labels[:, 0].contiguous(), selected.contiguous()
 
 
 def targets_of(given: Given, shape: torch.Size, like: Tensor, ignore_index: int) -> Targets:
     """Probabilities keep their shape."""
     target, weight, token_weight, temperature, support, mask, normalizer = given
-    probabilities = picks = None
+    probabilities = selected = None
     if mask is not None:  # the labels of a divergence without a target only say which tokens count
         target = torch.where(mask, 0 if target is None else target.long(), ignore_index)
     elif target is not None and target.is_floating_point():
         probabilities, target = target, None
     elif support is not None or (target is not None and target.dim() > len(shape)):
-        target, picks = labels_and_picks(given, shape, ignore_index)
+        target, selected = labels_and_selected(given, shape, ignore_index)
     if weight is None and token_weight is None and temperature is None and normalizer is None:
-        return Targets(probabilities, flat(target), None, None, None, picks)
+        return Targets(probabilities, flat(target), None, None, None, selected)
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if normalizer is not None:
         normalizer = normalizer.to(like.device, non_blocking=like.is_cuda)
@@ -172,34 +172,34 @@ def targets_of(given: Given, shape: torch.Size, like: Tensor, ignore_index: int)
         flat(weight),
         flat(token_weight, dtype),
         flat(temperature, dtype),
-        picks,
+        selected,
         normalizer,
     )
 
 
-def picked_log_probs(scores: Scores, shape: torch.Size, picks: Tensor, given: Given) -> Tensor:
-    """Of the targets among the picks, normalised over the rest of them if those are a support."""
-    count = picks.shape[1] - (0 if given.support is None else given.support.shape[-1])
-    normaliser = scores.log_sumexp
-    if count < picks.shape[1]:
-        classes, logits = picks[:, count:], scores.picked[:, count:]
+def selected_log_probs(scores: Scores, shape: torch.Size, selected: Tensor, given: Given) -> Tensor:
+    """Of the targets among the selected, normalised over the rest of them if those are a support."""
+    count = selected.shape[1] - (0 if given.support is None else given.support.shape[-1])
+    normaliser = scores.centred_lse
+    if count < selected.shape[1]:
+        classes, logits = selected[:, count:], scores.selected_centred[:, count:]
         inside = classes >= 0
         has_support = inside.any(1)
         if given.target.dim() == len(shape):  # a single target joins its support, so that it has a probability
-            is_missing = (classes != picks[:, :1]).all(1, keepdim=True)
-            inside, logits = torch.cat([is_missing, inside], 1), scores.picked
+            is_missing = (classes != selected[:, :1]).all(1, keepdim=True)
+            inside, logits = torch.cat([is_missing, inside], 1), scores.selected_centred
         # A row without a support is not used. Zeros keep its gradient finite, whatever its logits are.
         logits = torch.where(has_support[:, None], logits.masked_fill(~inside, -math.inf), 0)
         normaliser = torch.where(has_support, logits.logsumexp(1), normaliser)
-    log_probs = torch.where(picks[:, :count] >= 0, scores.picked[:, :count] - normaliser[:, None], 0)
+    log_probs = torch.where(selected[:, :count] >= 0, scores.selected_centred[:, :count] - normaliser[:, None], 0)
     return log_probs.view(given.target.shape)
 
 
-def shaped(scores: Scores, shape: torch.Size, picks: Tensor | None, given: Given, request: Request) -> Scores:
+def shaped(scores: Scores, shape: torch.Size, selected: Tensor | None, given: Given, request: Request) -> Scores:
     """As the caller gets them."""
-    if picks is None and (len(shape) == 1 or (request.reduced and not request.stats)):
+    if selected is None and (len(shape) == 1 or (request.reduced and not request.stats)):
         return scores
-    log_probs = None if picks is None else picked_log_probs(scores, shape, picks, given)
-    scores = scores._replace(picked=None, log_sumexp=None)
+    log_probs = None if selected is None else selected_log_probs(scores, shape, selected, given)
+    scores = scores._replace(selected_centred=None, centred_lse=None)
     scores = Scores(*[each if each is None or each.dim() == 0 else each.view(shape) for each in scores])
-    return scores if picks is None else scores._replace(log_probs=log_probs)
+    return scores if selected is None else scores._replace(log_probs=log_probs)

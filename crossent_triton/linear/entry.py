@@ -116,7 +116,7 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
     elif targets.labels is not None:
         targets = targets._replace(labels=targets.labels.long())
     call = Call(with_rows(head), targets, with_rows(other), objective, request)
-    scores = shaped(run(call), shape, targets.picks, given, request)
+    scores = shaped(run(call), shape, targets.selected, given, request)
     return scores if split is None else dtensor.assembled(scores, split)
 
 

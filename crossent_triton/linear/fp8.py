@@ -7,7 +7,7 @@ label's and its closest rival's, and the operand's mean row. Those are added aft
 import torch
 from torch import Tensor
 
-from ..core import picks
+from ..core import selection
 from ..core.backend import backend_for
 from ..kernels.arguments import Corrections
 from .precision import fp8_matmul
@@ -17,15 +17,15 @@ E5M2_TOP, E4M3_TOP = 2.0**15, 440.0
 TINY = 1e-30
 
 
-def exact_entries(matrix: Tensor, also: Tensor | None, first_class: int) -> picks.Entries:
+def exact_entries(matrix: Tensor, also: Tensor | None, first_class: int) -> selection.Entries:
     """With columns of the tile as their classes."""
     columns = backend_for(matrix, "matrix").extremes(matrix)
     if also is not None:
-        more, inside = picks.columns_of(also, first_class, matrix.shape[1])
+        more, inside = selection.columns_of(also, first_class, matrix.shape[1])
         columns = torch.cat([columns, torch.where(inside, more, -1)], 1)
     columns = columns.sort(1).values
     columns[:, :-1].masked_fill_(columns[:, :-1] == columns[:, 1:], -1)
-    return picks.Entries(columns, picks.gathered(matrix, columns, None))
+    return selection.Entries(columns, selection.gathered(matrix, columns, None))
 
 
 def multiply(out: Tensor, gradient: Tensor, partial: Corrections, adds: bool, side: int) -> None:
@@ -59,10 +59,10 @@ def backpropagate(
     largest = exact.values.abs().amax(1).clamp_(min=TINY)
     factor = torch.ones_like(largest) if factor is None else factor
     row_unit, unit = largest / E5M2_TOP, (largest * factor.abs()).amax().clamp_(min=TINY) / E5M2_TOP
-    picks.overwrite(matrix, exact._replace(values=torch.zeros_like(exact.values)), None)
+    selection.overwrite(matrix, exact._replace(values=torch.zeros_like(exact.values)), None)
     scales = None if dhidden is None else 1 / row_unit, None if dweight is None else factor / unit
     rest = backend_for(matrix, "matrix").cast(matrix, torch.float8_e5m2, *scales)
-    picks.overwrite(matrix, exact, None)  # it may be kept for another backward
+    selection.overwrite(matrix, exact, None)  # it may be kept for another backward
 
     tokens = torch.arange(rows, device=matrix.device)[:, None].expand_as(exact.classes).flatten()
     if dhidden is not None:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import picks
+from ..core import selection
 from ..core.backend import backend_for
 from ..core.call import (
     Call,
@@ -53,8 +53,8 @@ class State(NamedTuple):
     decisions: Any
     order: Any
     records: Any
-    peaks: Any
-    picked_logits: Any
+    assumed_max: Any
+    selected_logits: Any
     kept: Any
     # Of "ahead": the upstream gradient that the sums were made at, and those sums.
     made_at: Any
@@ -69,17 +69,17 @@ class State(NamedTuple):
         return Head(self.dhidden, self.dweight, self.dbias, self.dadapter_hidden, self.dadapter_weight)
 
     def rows(self, count: int) -> Rows:
-        return Rows(self.records, self.peaks, self.picked_logits).of(slice(0, count))
+        return Rows(self.records, self.assumed_max, self.selected_logits).of(slice(0, count))
 
 
 def new_state(call: Call, needed: Needed, strategy: str | None, tokens: int, kept: torch.dtype) -> State:
     """`tokens` is the length of the large buffers."""
     hidden, classes, every = call.student.hidden, most_classes(call), token_count(call.student.hidden)
-    dtype, ahead, picked = accumulator_dtype(hidden), strategy == "ahead", call.targets.picks
+    dtype, ahead, selected_centred = accumulator_dtype(hidden), strategy == "ahead", call.targets.selected
     return State(
         None, None, hidden.new_zeros(every, dtype=torch.int64), new_records(hidden, call.features, every).zero_(),
         hidden.new_zeros(every, dtype=dtype) if suits_epilogue(call) else None,
-        None if picked is None else torch.zeros_like(picked, dtype=dtype),
+        None if selected_centred is None else torch.zeros_like(selected_centred, dtype=dtype),
         hidden.new_empty((tokens, padded(classes)), dtype=kept) if strategy == "keep" else None,
         hidden.new_empty((), dtype=dtype) if ahead else None,
         *(new_sums(call.student, tokens, classes, Head(*needed[:-1])) if ahead else Head()),
@@ -108,19 +108,21 @@ def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
         kept = state.kept[: tokens.count, : place.classes] if plan.strategy == "keep" else None
         strategies.forward_statistics(route, found, results, kept)
 
-    total, picked = new_total(results, call, True), (None, None)
+    total, selected_centred = new_total(results, call, True), (None, None)
     if total.loss is not None:
         backend_for(hidden).reduce(total, results)
         results = results._replace(loss=None, share=None)
-    if found.picked_logits is not None:
-        picked = picks.scaled(found.picked_logits, tokens.targets.picks, found.records, tiles.batch(EVERY_TOKEN), call)  # type: ignore[assignment]
+    if found.selected_logits is not None:
+        selected_centred = selection.scaled(
+            found.selected_logits, tokens.targets.selected, found.records, tiles.batch(EVERY_TOKEN), call
+        )  # type: ignore[assignment]
     results = PerToken(**{name: tokens.put_back(each, -(name == "argmax")) for name, each in results._asdict().items()})
     if tokens.order is not None:
         state.order[: tokens.count] = tokens.order
     needs = sum(need << bit for bit, need in enumerate(needed))
     decisions = Decisions(tokens.count, tokens.counted is not None, STRATEGIES.index(plan.strategy), needs, *place)
     state = state._replace(denominator=total.denominator, decisions=torch.tensor(decisions, device="cpu"))
-    return scores_of(results, total.loss, *map(tokens.put_back, picked)), state
+    return scores_of(results, total.loss, *map(tokens.put_back, selected_centred)), state
 
 
 def fake_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
@@ -130,13 +132,17 @@ def fake_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
         new_state(call, needed, call.request.strategy, tokens, torch.bfloat16),
     )
     total = new_total(results, call, True)
-    picked = (
-        () if state.picked_logits is None else (torch.empty_like(state.picked_logits), torch.empty_like(results.lse))
+    selected_centred = (
+        ()
+        if state.selected_logits is None
+        else (torch.empty_like(state.selected_logits), torch.empty_like(results.lse))
     )
     decisions = torch.empty(
         len(Decisions._fields), dtype=torch.int64, device="meta" if hidden.device.type == "meta" else "cpu"
     )
-    return scores_of(results, total.loss, *picked), state._replace(denominator=total.denominator, decisions=decisions)
+    return scores_of(results, total.loss, *selected_centred), state._replace(
+        denominator=total.denominator, decisions=decisions
+    )
 
 
 def new_gradients(call: Call, needed: Needed) -> Flat:
@@ -190,7 +196,14 @@ def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: b
     staged = stages_weight_gradient(problem._replace(tokens=tokens.count), plan.backward)
     dprobabilities = None if gradients[-1] is None else gradients[-1].flatten(0, -2)
     strategies.backward_from_tiles(
-        route, state.rows(tokens.count), upstream, tokens.taken(dscores.picked), kept, staged, out, dprobabilities
+        route,
+        state.rows(tokens.count),
+        upstream,
+        tokens.taken(dscores.selected_centred),
+        kept,
+        staged,
+        out,
+        dprobabilities,
     )
     return gradients
 

@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     stages: bool = False  # no matmul can write the weights' gradient: it is rescaled for fp16, or of a third dtype
     fp8: bool = False
     record_words: int = 8
-    picks: int = 0
+    selected: int = 0
     may_keep: bool = True
     plain: bool = False  # the row maths is PyTorch's, with temporaries
     widening: int = 0  # the largest block that a matmul is widened in, if any is

@@ -161,17 +161,21 @@ def headroom(call: Call, counted: Tensor | None) -> Tensor:
         shards.all_reduce(mass, request.process_group, "MAX")
     if targets.probabilities is not None:
         mass = mass * (1 + largest(torch.linalg.vector_norm(targets.probabilities, 1, -1), one))
-    gain = objective.gain * largest(of_counted(None if targets.temperatures is None else 1 / targets.temperatures), one)
-    lse = gain * (torch.finfo(torch.float16).max if objective.squash is None else 1) + 32
+    softmax_scale = objective.softmax_scale * largest(
+        of_counted(None if targets.temperatures is None else 1 / targets.temperatures), one
+    )
+    lse = softmax_scale * (torch.finfo(torch.float16).max if objective.tanh_scale is None else 1) + 32
     # What the z-loss can add, and the log-sum-exp and the entropy together.
-    bound = gain * (
+    bound = softmax_scale * (
         mass + (0 if objective.z_loss is None else 2 * objective.z_loss * lse) + (1 if request.reduction else 32)
     )
     if request.divergence is not None:
         bound = bound * (0 if objective.target_weight is None else objective.target_weight)
-        bound = bound + objective.student_gain * (2 * (MODEST_KL + 1) if request.divergence == "reverse" else 2)
+        bound = bound + objective.student_scale * (2 * (MODEST_KL + 1) if request.divergence == "reverse" else 2)
     bound = (
-        bound * (1 if objective.squash is None else objective.squash) * largest(of_counted(targets.token_weights), one)
+        bound
+        * (1 if objective.tanh_scale is None else objective.tanh_scale)
+        * largest(of_counted(targets.token_weights), one)
     )
     return FP16_ROOM / bound.clamp(min=1e-20)
 
@@ -194,16 +198,18 @@ def common_factor(upstream: Upstream, counted: Tensor | None) -> Tensor:
 
 
 def fitted_to_fp16(
-    call: Call, upstream: Upstream, dpicked: Tensor | None, counted: Tensor | None
+    call: Call, upstream: Upstream, dselected: Tensor | None, counted: Tensor | None
 ) -> tuple[Upstream, Tensor | None, Tensor | None]:
     """Upstream gradients that are safe to store at, and the factor that undoes them after the matmuls."""
     if call.request.dtype != torch.float16:
-        return upstream, dpicked, None
+        return upstream, dselected, None
     room = headroom(call, counted)
     if upstream.dreduced is not None:
         return Upstream(room), None, common_factor(upstream, counted) / room
-    sizes = [each.abs() for each in upstream if each is not None] + ([] if dpicked is None else [dpicked.abs().sum(1)])
+    sizes = [each.abs() for each in upstream if each is not None] + (
+        [] if dselected is None else [dselected.abs().sum(1)]
+    )
     size = torch.stack(sizes).amax(0)
     size = (size if counted is None else torch.where(counted, size, 0)).max().clamp(min=1e-30)
-    *fitted, dpicked = (None if each is None else each / size * room for each in (*upstream, dpicked))
-    return Upstream(*fitted), dpicked, size / room
+    *fitted, dselected = (None if each is None else each / size * room for each in (*upstream, dselected))
+    return Upstream(*fitted), dselected, size / room

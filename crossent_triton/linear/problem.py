@@ -66,7 +66,7 @@ def problem_of(call: Call, needed: Needed) -> Problem:
     upstream = "scalar" if request.reduced else "per_token" if request.reduction else "log_probs"
     if request.reduction is None and request.entropy:
         upstream = "entropy"
-    elif needed[-1] or targets.picks is not None:
+    elif needed[-1] or targets.selected is not None:
         upstream = "any"
     teacher = [] if call.teacher.hidden is None else terms(call.teacher)
     cast = [weight for _, weight in terms(head) if weight.dtype != dtype] + [
@@ -96,7 +96,7 @@ def problem_of(call: Call, needed: Needed) -> Problem:
         + 2 * sum((request.entropy, request.argmax, request.log_sum_sq_probs))
         + 6 * (request.divergence is not None)
         + 4 * (request.divergence == "mixture"),
-        picks=0 if targets.picks is None else targets.picks.shape[1],
+        selected=0 if targets.selected is None else targets.selected.shape[1],
         plain=not uses_kernels(head.hidden),
     )
 

@@ -3,8 +3,8 @@
 | Route    | Taken                                                                                           |
 |----------|-------------------------------------------------------------------------------------------------|
 | Epilogue | For bf16 on sm_90, with a head that a tensor descriptor can address                             |
-| Library  | Otherwise, and for smoothing, probabilities, a teacher, an adapter, rounded logits, more picks  |
-|          | than `MOST_PICKS`, or a gradient through the entropy                                            |
+| Library  | Otherwise, and for smoothing, probabilities, a teacher, an adapter, rounded logits, more selected  |
+|          | than `MOST_SELECTED`, or a gradient through the entropy                                            |
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import picks
+from ..core import selection
 from ..core.backend import backend_for, kernels, uses_kernels
 from ..core.call import Call, new_records
 from ..core.torch_internals import constant_when_compiling
@@ -23,7 +23,7 @@ from .precision import is_unbounded_in_fp16, row_factors, spans
 from .tiles import Chunk, Gradient, Tiles
 
 # With more, gathering the head's rows for them would cost more than a pass over the logits.
-MOST_PICKS = 512
+MOST_SELECTED = 512
 # Tiles whose records wait to be merged.
 MERGED_AT_ONCE = 16
 
@@ -32,8 +32,8 @@ class Rows(NamedTuple):
     """What forward finds out about each token, for backward."""
 
     records: Any
-    peaks: Any = None  # what this shard's epilogue measures from
-    picked_logits: Any = None
+    assumed_max: Any = None  # what this shard's epilogue measures from
+    selected_logits: Any = None
 
     def of(self, rows: slice) -> "Rows":
         return Rows(*(None if each is None else each[rows] for each in self))
@@ -63,7 +63,7 @@ def suits_epilogue(call: Call) -> bool:
     return (
         request.dtype == torch.bfloat16 and request.logits_dtype == torch.float32 and request.divergence is None
         and targets.probabilities is None and call.objective.smoothing is None and head.adapter_weight is None
-        and (targets.picks is None or targets.picks.shape[1] <= MOST_PICKS)
+        and (targets.selected is None or targets.selected.shape[1] <= MOST_SELECTED)
         and head.weight.shape[1] % 8 == 0 and head.weight.shape[1] > 0
         and uses_kernels(head.hidden) and has_epilogue(head.hidden.device)
     )  # fmt: skip
@@ -96,20 +96,20 @@ class Library(Route):
         teacher = None if chunk.teacher.hidden is None else self.tiles.logits(chunk.teacher, columns)
         return self.tiles.batch(chunk.rows, columns, self.tiles.logits(chunk.student, columns, out), teacher)
 
-    def note_picks(self, chunk: Chunk, batch: Any, found: Rows) -> None:
-        if found.picked_logits is not None:
-            found.picked_logits.add_(
-                picks.gathered(batch.logits, self.tiles.tokens.targets.picks[chunk.rows], batch.first_class)
+    def note_selected(self, chunk: Chunk, batch: Any, found: Rows) -> None:
+        if found.selected_logits is not None:
+            found.selected_logits.add_(
+                selection.gathered(batch.logits, self.tiles.tokens.targets.selected[chunk.rows], batch.first_class)
             )
 
     def whole_rows(self, chunk: Chunk, batch: Any, found: Rows, results: PerToken) -> None:
         backend, features, known = backend_for(batch.logits), self.features, None
-        self.note_picks(chunk, batch, found)
+        self.note_selected(chunk, batch, found)
         for sweep in (features, mixing(features)) if features.mixture else (features,):
             last = sweep.mixing or not sweep.mixture
             records = found.records if last else torch.empty_like(found.records)
             direct = results if last and self.group is None else PerToken()
-            backend.sweep(batch, self.objective, sweep, known=known, records=records, results=direct)
+            backend.row_pass(batch, self.objective, sweep, known=known, records=records, results=direct)
             if self.group is not None:
                 self.complete(chunk, records, sweep, known, results if last else None)
             known = records
@@ -121,8 +121,8 @@ class Library(Route):
         )
         for columns in column_spans:
             batch = self.batch(chunk, columns)
-            self.note_picks(chunk, batch, found)
-            backend.sweep(batch, self.objective, self.features, records=parts[filled])
+            self.note_selected(chunk, batch, found)
+            backend.row_pass(batch, self.objective, self.features, records=parts[filled])
             del batch
             filled, last = filled + 1, columns is column_spans[-1]
             if last or filled == len(parts):
@@ -145,7 +145,7 @@ class Library(Route):
             self.whole_rows(chunk, self.batch(chunk, slice(0, self.tiles.classes), stored), found, results)
         else:
             self.in_tiles(chunk, found, results)
-        shards.all_reduce(found.picked_logits, self.group)
+        shards.all_reduce(found.selected_logits, self.group)
 
     def gradient_of(self, batch: Any, found: Rows, upstream: Upstream, kept: bool) -> Gradient:
         matrix, factor = batch.logits, None
@@ -158,7 +158,7 @@ class Library(Route):
         return Gradient(matrix, factor)
 
     def write(self, gradients: Gradients, batch: Any, found: Rows, upstream: Upstream) -> None:
-        backend_for(batch.logits).sweep(
+        backend_for(batch.logits).row_pass(
             batch, self.objective, self.features, known=found.records, upstream=upstream, gradients=gradients
         )
 
@@ -186,7 +186,7 @@ class Library(Route):
             self.whole_rows(chunk, batch, found, results)
             return self.gradient_of(batch, found, Upstream(dloss), kept=False)
         if features.mixture:
-            kernels().sweep(batch, self.objective, features, records=(known := torch.empty_like(found.records)))
+            kernels().row_pass(batch, self.objective, features, records=(known := torch.empty_like(found.records)))
             features = mixing(features)
         matrix, latest = (
             self.tiles.new_tile(self.tiles.dtype, *batch.logits.shape),
@@ -214,18 +214,22 @@ class Epilogue(Route):
     def statistics(self, chunk: Chunk, found: Rows, results: PerToken, stored: Tensor | None) -> None:
         launches, head, batch = kernels("head"), chunk.student, self.tiles.batch(chunk.rows)
         operands = head.hidden, head.weight, head.bias, batch.first_class, self.objective
-        launches.picked_logits(label_logits := torch.empty_like(found.peaks), found.peaks, batch.labels, *operands)
-        shards.all_reduce(found.peaks, self.group)
-        if found.picked_logits is not None:
-            launches.picked_logits(found.picked_logits, None, self.tiles.tokens.targets.picks[chunk.rows], *operands)
-            shards.all_reduce(found.picked_logits, self.group)
+        launches.selected_logits(
+            label_logits := torch.empty_like(found.assumed_max), found.assumed_max, batch.labels, *operands
+        )
+        shards.all_reduce(found.assumed_max, self.group)
+        if found.selected_logits is not None:
+            launches.selected_logits(
+                found.selected_logits, None, self.tiles.tokens.targets.selected[chunk.rows], *operands
+            )
+            shards.all_reduce(found.selected_logits, self.group)
         launches.statistics(
             head.hidden,
             head.weight,
             self.slices(slice(0, self.tiles.classes)),
             head.bias,
             label_logits,
-            found.peaks,
+            found.assumed_max,
             stored,
             batch,
             self.objective,
@@ -251,7 +255,7 @@ class Epilogue(Route):
         batch = self.tiles.batch(chunk.rows)
         of_rows = found.records, upstream, batch, self.objective, self.features, classes
         if stored is not None:
-            return Gradient(stored, *launches.factors(stored, columns.start, found.peaks, largest, *of_rows))
+            return Gradient(stored, *launches.factors(stored, columns.start, found.assumed_max, largest, *of_rows))
         rows = launches.recomputing_rows(*of_rows)
         matrix = self.tiles.new_tile(torch.bfloat16, len(head.hidden), columns.stop - columns.start)
         for part, within in self.tiles.slices(columns, head.weight.dtype != torch.bfloat16, odd_apart=False):
@@ -271,6 +275,6 @@ class Epilogue(Route):
         return Gradient(matrix)
 
     def both(self, chunk: Chunk, found: Rows, results: PerToken, dloss: Tensor) -> Gradient:
-        stored = self.tiles.new_tile(torch.bfloat16, len(found.peaks), self.tiles.classes)
+        stored = self.tiles.new_tile(torch.bfloat16, len(found.assumed_max), self.tiles.classes)
         self.statistics(chunk, found, results, stored)
         return self.gradient(chunk, slice(0, self.tiles.classes), found, Upstream(dloss), stored, None, None)

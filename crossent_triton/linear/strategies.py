@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import picks
+from ..core import selection
 from ..core.call import Head, accumulator_dtype
 from ..kernels.arguments import PerToken, Upstream
 from ..parallel import shards
@@ -92,7 +92,7 @@ def backward_from_tiles(
     route: Library | Epilogue,
     found: Rows,
     upstream: Upstream,
-    dpicked: Tensor | None,
+    dselected: Tensor | None,
     kept: Tensor | None,
     staged: bool,
     out: Head,
@@ -100,14 +100,14 @@ def backward_from_tiles(
 ) -> None:
     """The backward pass of "keep" and "recompute". If `staged`, the weights' gradients are summed in fp32 first."""
     tiles, call, count = route.tiles, route.call, route.tiles.tokens.count
-    if dpicked is None and found.picked_logits is not None:  # an earlier backward's entries may be in the kept tile
-        dpicked = torch.zeros_like(found.picked_logits)
+    if dselected is None and found.selected_logits is not None:  # an earlier backward's entries may be in the kept tile
+        dselected = torch.zeros_like(found.selected_logits)
     unfitted = upstream
-    upstream, dpicked, scale = fitted_to_fp16(call, upstream, dpicked, tiles.tokens.counted)
+    upstream, dselected, scale = fitted_to_fp16(call, upstream, dselected, tiles.tokens.counted)
     entries: Any = None
-    if dpicked is not None:
-        picked = found.picked_logits, tiles.tokens.targets.picks, dpicked
-        entries = picks.gradient_entries(*picked, found.records, upstream, tiles.batch(EVERY_TOKEN), call)
+    if dselected is not None:
+        selected_centred = found.selected_logits, tiles.tokens.targets.selected, dselected
+        entries = selection.gradient_entries(*selected_centred, found.records, upstream, tiles.batch(EVERY_TOKEN), call)
     summed = Head(
         *[
             each is not None and (staged or name not in ("weight", "adapter_weight"))
@@ -140,9 +140,9 @@ def backward_from_tiles(
             if values is not None:
                 if gradient.factor is not None:
                     values = torch.where(gradient.factor[:, None] == 0, 0, values / gradient.factor[:, None])
-                picks.overwrite(
+                selection.overwrite(
                     gradient.matrix,
-                    picks.Entries(entries.classes[rows], values),
+                    selection.Entries(entries.classes[rows], values),
                     tiles.place.first_class + columns.start,
                 )
             tiles.backpropagate(gradient, chunk, columns, into, None if entries is None else entries.classes[rows])

@@ -45,7 +45,7 @@ class Tokens:
         self.count = self.all if order is None else len(order)
         per_token = {
             name: self.taken(getattr(call.targets, name))
-            for name in ("labels", "token_weights", "temperatures", "picks")
+            for name in ("labels", "token_weights", "temperatures", "selected")
         }
         self.targets = call.targets._replace(**per_token)
         self.counted = self.targets.labels != call.objective.ignore_index if masked else None

@@ -12,7 +12,7 @@ def word(p: Problem) -> int:
 def held_bytes(p: Problem, strategy: str, casts_once: bool) -> int:
     """What lasts from forward to the end of backward."""
     # Labels, indices, records, results and upstream gradients; the copies of a collective; PyTorch's temporaries.
-    words = 32 + 2 * p.record_words * (1 + p.ranks * (p.ranks > 1)) + 32 * p.picks + 64 * (p.plain or p.picks > 0)
+    words = 32 + 2 * p.record_words * (1 + p.ranks * (p.ranks > 1)) + 32 * p.selected + 64 * (p.plain or p.selected > 0)
     total = 8192 + p.all_tokens * word(p) * words + p.classes * (p.copied_by_class + casts_once * p.cast * p.itemsize)
     if strategy == "keep":
         total += p.tokens * padded(p.classes) * (p.itemsize if p.epilogue else p.logits_itemsize)
@@ -46,8 +46,10 @@ def backpropagation_bytes(p: Problem, tile: Tile, has_factor: bool) -> int:
     if p.plain:  # scaling rows, in pieces
         total += 3 * word(p) * max(2**12, p.hidden, max(p.tokens, p.classes) // 64 * p.hidden)
     if p.fp8:  # both layouts and their sums, the operands, the products, and the exact terms
-        total += rows * columns * 17 // 8 + (rows + columns) * (padded(p.hidden) * 5 + 64) + rows * (2 + p.picks) * 128
-        total += p.plain * 12 * (rows * columns + (rows * (3 + p.picks) + columns) * padded(p.hidden))
+        total += (
+            rows * columns * 17 // 8 + (rows + columns) * (padded(p.hidden) * 5 + 64) + rows * (2 + p.selected) * 128
+        )
+        total += p.plain * 12 * (rows * columns + (rows * (3 + p.selected) + columns) * padded(p.hidden))
     return total
 
 

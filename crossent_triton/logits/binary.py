@@ -18,7 +18,7 @@ from ..core.torch_internals import legacy_reduction
 from ..kernels.arguments import Broadcast, Gradients, Total, Upstream, Verify
 from ..parallel import dtensor
 from . import composite
-from .routes import NO_TEACHER, run
+from .entry import NO_TEACHER, run
 from .speculative import latest_for
 
 
@@ -76,31 +76,31 @@ def broadcast(factor: Tensor | None, shape: torch.Size) -> Broadcast:
 
 
 def operands(call: Call) -> tuple[Any, ...]:
-    logits, targets = call.student.rows, call.targets
+    logits, targets = call.student.logits, call.targets
     factors = broadcast(targets.token_weights, logits.shape), broadcast(targets.class_weights, logits.shape)
     return logits.contiguous(), targets.probabilities.contiguous(), *factors
 
 
 def divisor(call: Call) -> float:
-    return float(call.student.rows.numel()) if call.request.reduction == "mean" else 1.0
+    return float(call.student.logits.numel()) if call.request.reduction == "mean" else 1.0
 
 
 def new_scores(call: Call, needed: Needed = ()) -> tuple[Scores, State]:
-    logits = call.student.rows
+    logits = call.student.logits
     return Scores(logits.new_empty(() if call.request.reduced else logits.shape, dtype=torch.float32)), State()
 
 
 def new_gradients(call: Call, needed: Needed) -> Gradients:
-    tensors = zip((call.student.rows, call.targets.probabilities), needed, strict=True)
+    tensors = zip((call.student.logits, call.targets.probabilities), needed, strict=True)
     return Gradients(*[each.new_empty(each.shape) if need else None for each, need in tensors])
 
 
 def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
     scores, state = new_scores(call)
     if call.request.reduced:
-        kernels("binary").sweep(*operands(call), total=Total(scores.loss, None, divisor(call)))
+        kernels("binary").element_pass(*operands(call), total=Total(scores.loss, None, divisor(call)))
     else:
-        kernels("binary").sweep(*operands(call), losses=scores.loss)
+        kernels("binary").element_pass(*operands(call), losses=scores.loss)
     return scores, state
 
 
@@ -110,7 +110,7 @@ def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: b
         upstream = Upstream(dloss=dscores.loss.contiguous())
     else:  # one number, even if it was expanded
         upstream = Upstream(dscores.loss.as_strided((), ()) / divisor(call))
-    kernels("binary").sweep(*operands(call), upstream=upstream, gradients=gradients)
+    kernels("binary").element_pass(*operands(call), upstream=upstream, gradients=gradients)
     return gradients
 
 
@@ -120,7 +120,7 @@ def speculate(call: Call) -> tuple[Scores, Tensor, Verify]:
     return (
         scores,
         gradients.logits,
-        kernels("binary").sweep(*operands(call), total=total, gradients=gradients, latest=latest),
+        kernels("binary").element_pass(*operands(call), total=total, gradients=gradients, latest=latest),
     )
 
 

@@ -46,20 +46,20 @@ class Scaled(NamedTuple):
 
 
 def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Scaled:
-    objective, z, gain = call.objective, call.student.rows, call.objective.gain
+    objective, z, softmax_scale = call.objective, call.student.logits, call.objective.softmax_scale
     z = z.to(accumulator_dtype(z))
     if counted is not None and not finite:
         z = z.masked_fill(~counted.view(*z.shape[:-1], 1), 0)
-    if objective.squash is not None:
-        z = torch.tanh(z * objective.squash)
+    if objective.tanh_scale is not None:
+        z = torch.tanh(z * objective.tanh_scale)
     if call.targets.temperatures is not None:
         temperatures = call.targets.temperatures if counted is None else call.targets.temperatures.where(counted, 1)
-        gain = gain / temperatures.view(*z.shape[:-1], 1)
-    if z.shape[-1] == 0 or (isinstance(gain, float) and gain == 1):
+        softmax_scale = softmax_scale / temperatures.view(*z.shape[:-1], 1)
+    if z.shape[-1] == 0 or (isinstance(softmax_scale, float) and softmax_scale == 1):
         return Scaled(z)
-    # The peak comes off first. The product of a large logit would be rounded, by whole nats if the gain is large too.
-    peak = z.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0)
-    return Scaled((z - peak) * gain, peak * gain)
+    # The row_max comes off first. The product of a large logit would be rounded, by whole nats if the softmax_scale is large too.
+    row_max = z.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+    return Scaled((z - row_max) * softmax_scale, row_max * softmax_scale)
 
 
 def loss_of(scaled: Scaled, counted: Tensor | None, call: Call) -> Tensor:
@@ -131,12 +131,15 @@ def statistics_of(scaled: Scaled, counted: Tensor | None, finite: bool, call: Ca
             return None
         scores = scores._replace(entropy=kept(entropy))
     if request.argmax:
-        scores = scores._replace(argmax=kept(call.student.rows.argmax(-1), -1))
-    if targets.picks is not None:
-        picked = log_p.gather(-1, targets.picks.clamp(min=0).view(*shape[:-1], targets.picks.shape[1]))
-        # Zero, but with the gradient of the log-sum-exp, as `picked` has those of the logits.
-        log_sumexp = scores.logsumexp - scores.logsumexp.detach()
-        scores = scores._replace(picked=picked.view(targets.picks.shape) + log_sumexp[:, None], log_sumexp=log_sumexp)
+        scores = scores._replace(argmax=kept(call.student.logits.argmax(-1), -1))
+    if targets.selected is not None:
+        selected_centred = log_p.gather(-1, targets.selected.clamp(min=0).view(*shape[:-1], targets.selected.shape[1]))
+        # Zero, but with the gradient of the log-sum-exp, as `selected_centred` has those of the logits.
+        centred_lse = scores.logsumexp - scores.logsumexp.detach()
+        scores = scores._replace(
+            selected_centred=selected_centred.view(targets.selected.shape) + centred_lse[:, None],
+            centred_lse=centred_lse,
+        )
     return scores
 
 
@@ -150,7 +153,7 @@ def for_autograd(call: Call) -> Call:
 
 def score(call: Call) -> Scores:
     call = for_autograd(call)
-    targets, request, rows = call.targets, call.request, call.student.rows
+    targets, request, rows = call.targets, call.request, call.student.logits
     if request.process_group is not None or request.divergence is not None:
         name = "a vocabulary-parallel loss" if request.divergence is None else "a divergence"
         raise NotImplementedError(
@@ -172,7 +175,7 @@ def score(call: Call) -> Scores:
 
 def binary(call: Call) -> Scores:
     call = for_autograd(call)
-    logits, targets = call.student.rows, call.targets
+    logits, targets = call.student.logits, call.targets
     dtype = torch.promote_types(accumulator_dtype(logits), targets.probabilities.dtype)
     logits = without_impossible_classes(logits.to(dtype), targets.probabilities)
     target, weight, pos_weight = (

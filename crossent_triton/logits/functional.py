@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.call import TokenStats
 from ..core.targets import Given
 from ..core.torch_internals import legacy_reduction
-from .routes import score
+from .entry import score
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -34,15 +34,15 @@ def latest_for(device: torch.device, *kind: Any) -> Tensor:
 
 
 def speculate_rows(call: Call) -> tuple[Scores, Tensor, Verify]:
-    rows, targets, objective, features = call.student.rows, call.targets, call.objective, call.features
+    rows, targets, objective, features = call.student.logits, call.targets, call.objective, call.features
     classes, tokens, normalizer, known = rows.shape[-1], token_count(rows), call.normalizer, None
     check_values(targets, classes, objective.ignore_index)
-    batch, launches = batch_of(targets, rows, call.teacher.rows), kernels()
+    batch, launches = batch_of(targets, rows, call.teacher.logits), kernels()
     if normalizer is None and targets.labels is None:
         normalizer = float(tokens)
     if features.mixture:
         known = new_records(rows, features, tokens)
-        launches.sweep(batch, objective, features, records=known)
+        launches.row_pass(batch, objective, features, records=known)
         features = mixing(features)
     latest, gradient = latest_for(rows.device, classes, call.request.divergence), gradient_like(rows, True)
     results = new_results(rows, tokens, call.request, False, False)

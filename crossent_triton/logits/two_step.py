@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import picks
+from ..core import selection
 from ..core.backend import backend_for
 from ..core.call import (
     Call,
@@ -35,51 +35,57 @@ class State(NamedTuple):
     records: Any = None
     first_class: Any = None
     vocabulary: Any = None
-    picked_logits: Any = None
+    selected_logits: Any = None
 
 
 def has_records(call: Call, needed: Needed) -> bool:
     """For narrow rows, gathering the statistics again moves fewer bytes than saving them."""
     request = call.request
-    if request.process_group is not None or request.divergence == "mixture" or call.targets.picks is not None:
+    if request.process_group is not None or request.divergence == "mixture" or call.targets.selected is not None:
         return True
-    return call.student.rows.shape[-1] > NARROW_CLASSES and True in needed
+    return call.student.logits.shape[-1] > NARROW_CLASSES and True in needed
 
 
 def sharded_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
-    rows, features, tokens = call.student.rows, call.features, token_count(call.student.rows)
+    rows, features, tokens = call.student.logits, call.features, token_count(call.student.logits)
     shard = shards.locate(call, rows.shape[-1], tokens, rows, wait=False)
     first_class, vocabulary = shard.first_class.clone(), shard.vocabulary
     check_values(call.targets, vocabulary, call.objective.ignore_index)
-    batch, backend = batch_of(call.targets, rows, call.teacher.rows, first_class, vocabulary), backend_for(rows)
+    batch, backend = batch_of(call.targets, rows, call.teacher.logits, first_class, vocabulary), backend_for(rows)
     results, known = new_results(rows, tokens, call.request, share=call.normalizer is None), None
     for sweep in (features, mixing(features)) if features.mixture else (features,):
         records, last = new_records(rows, features, tokens), sweep.mixing or not sweep.mixture
-        backend.sweep(batch, call.objective, sweep, known=known, records=records)
+        backend.row_pass(batch, call.objective, sweep, known=known, records=records)
         shards.complete(records, batch, call, sweep, known, results if last else None)
         known = records
     total = new_total(results, call, True)
     if total.loss is not None:
         backend.reduce(total, results)
-    return with_picks(call, scores_of(results, total.loss), State(total.denominator, records, first_class, vocabulary))
+    return with_selected(
+        call, scores_of(results, total.loss), State(total.denominator, records, first_class, vocabulary)
+    )
 
 
-def with_picks(call: Call, scores: Scores, state: State) -> tuple[Scores, State]:
-    if (classes := call.targets.picks) is None:
+def with_selected(call: Call, scores: Scores, state: State) -> tuple[Scores, State]:
+    if (classes := call.targets.selected) is None:
         return scores, state
-    logits = picks.gathered(call.student.rows, classes, state.first_class)
+    logits = selection.gathered(call.student.logits, classes, state.first_class)
     shards.all_reduce(logits, call.request.process_group)
-    picked, log_sumexp = picks.scaled(logits, classes, state.records, batch_of(call.targets, None, None), call)
-    return scores._replace(picked=picked, log_sumexp=log_sumexp), state._replace(picked_logits=logits)
+    selected_centred, centred_lse = selection.scaled(
+        logits, classes, state.records, batch_of(call.targets, None, None), call
+    )
+    return scores._replace(selected_centred=selected_centred, centred_lse=centred_lse), state._replace(
+        selected_logits=logits
+    )
 
 
 def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
     if call.request.process_group is not None:
         return sharded_forward(call, needed)
-    rows, targets, objective, features = call.student.rows, call.targets, call.objective, call.features
+    rows, targets, objective, features = call.student.logits, call.targets, call.objective, call.features
     check_values(targets, rows.shape[-1], objective.ignore_index)
     batch, backend, tokens, known = (
-        batch_of(targets, rows, call.teacher.rows),
+        batch_of(targets, rows, call.teacher.logits),
         backend_for(rows),
         token_count(rows),
         None,
@@ -90,14 +96,14 @@ def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
         records = new_records(rows, features, tokens)
     if features.mixture:
         known = new_records(rows, features, tokens)
-        backend.sweep(batch, objective, features, records=known)
+        backend.row_pass(batch, objective, features, records=known)
         features = mixing(features)
-    backend.sweep(batch, objective, features, known=known, records=records, results=results, total=total)
-    return with_picks(call, scores_of(results, total.loss), State(total.denominator, records))
+    backend.row_pass(batch, objective, features, known=known, records=records, results=results, total=total)
+    return with_selected(call, scores_of(results, total.loss), State(total.denominator, records))
 
 
 def fake_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
-    rows, classes, tokens = call.student.rows, call.targets.picks, token_count(call.student.rows)
+    rows, classes, tokens = call.student.logits, call.targets.selected, token_count(call.student.logits)
     results, dtype = new_results(rows, tokens, call.request), accumulator_dtype(rows)
     sharded = call.request.process_group is not None
     total = new_total(results, call, sharded or True in needed)
@@ -105,12 +111,14 @@ def fake_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
     place = [rows.new_empty((), dtype=torch.int64) if sharded else None for _ in range(2)]
     if classes is None:
         return scores_of(results, total.loss), State(total.denominator, records, *place)
-    picked, logits = (torch.empty_like(classes, dtype=dtype) for _ in range(2))
-    return scores_of(results, None, picked, rows.new_empty(tokens, dtype=dtype)), State(None, records, *place, logits)  # type: ignore[call-arg]
+    selected_centred, logits = (torch.empty_like(classes, dtype=dtype) for _ in range(2))
+    return scores_of(results, None, selected_centred, rows.new_empty(tokens, dtype=dtype)), State(
+        None, records, *place, logits
+    )  # type: ignore[call-arg]
 
 
 def new_gradients(call: Call, needed: Needed, eager: bool = False) -> Gradients:
-    rows, for_logits = call.student.rows, None
+    rows, for_logits = call.student.logits, None
     if needed[0] and eager and call.request.inplace:
         torch.autograd.graph.increment_version(rows)
         for_logits = rows.detach()
@@ -120,19 +128,19 @@ def new_gradients(call: Call, needed: Needed, eager: bool = False) -> Gradients:
 
 
 def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: bool) -> Gradients:
-    rows, targets, request = call.student.rows, call.targets, call.request
+    rows, targets, request = call.student.logits, call.targets, call.request
     if (state.records is None and has_records(call, needed)) or (state.denominator is None and request.reduced):
         _, state = forward(call, needed)  # traced when no gradient was needed
-    batch = batch_of(targets, rows, call.teacher.rows, state.first_class, state.vocabulary)
+    batch = batch_of(targets, rows, call.teacher.logits, state.first_class, state.vocabulary)
     upstream, gradients = upstream_of(dscores, state.denominator, request), new_gradients(call, needed, eager)
-    backend_for(rows).sweep(
+    backend_for(rows).row_pass(
         batch, call.objective, call.features, known=state.records, upstream=upstream, gradients=gradients
     )
-    if dscores.picked is not None:
-        entries = picks.gradient_entries(
-            state.picked_logits, targets.picks, dscores.picked, state.records, upstream, batch, call
+    if dscores.selected_centred is not None:
+        entries = selection.gradient_entries(
+            state.selected_logits, targets.selected, dscores.selected_centred, state.records, upstream, batch, call
         )
-        picks.overwrite(gradients.logits, entries, state.first_class)
+        selection.overwrite(gradients.logits, entries, state.first_class)
     return gradients
 
 

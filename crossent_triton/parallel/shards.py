@@ -143,7 +143,7 @@ def locate(
     After it the ranks hold the same targets, so a check of their values fails on all ranks or on none.
     """
     request, targets, group = call.request, call.targets, group_named(str(call.request.process_group))
-    shapes = [None if each is None else each.dim() for each in targets], getattr(targets.picks, "shape", None)
+    shapes = [None if each is None else each.dim() for each in targets], getattr(targets.selected, "shape", None)
     shared = request._replace(vocab_start=None, process_group=None)
     own = Greeting(
         width=width,
@@ -152,7 +152,7 @@ def locate(
         tokens=tokens,
         needs=checksum(*needs),
         options=checksum(*call.objective, *shared, like.dtype, shapes, *problem),
-        labels=device_checksum([targets.labels, targets.picks]),
+        labels=device_checksum([targets.labels, targets.selected]),
         factors=device_checksum(factors_of(call)),
     )
     greetings = exchanged(own, group, like.device)

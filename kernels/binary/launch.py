@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     reduce: Launcher
 
 
-def sweep(
+def element_pass(
     logits: Tensor,
     targets: Tensor,
     weight: Broadcast,

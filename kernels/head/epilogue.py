@@ -1,6 +1,6 @@
 """What becomes of a tile of logits while it is still in the matmul's accumulator.
 
-Its exponentials are measured from a `peak` that is known beforehand: at first the label's logit. bf16 has the range
+Its exponentials are measured from a `row_max` that is known beforehand: at first the label's logit. bf16 has the range
 of fp32, so they can be stored as they are, and the gradient is then those times one factor for each row.
 """
 
@@ -14,13 +14,13 @@ from ..maths.gathering import Block, softmax_terms
 from ..maths.numerics import INF, INTERPRETED, load_or, rounded, widened
 from ..maths.objective import Token
 from ..maths.statistics import NO_COLUMN, empty_statistics, replaced, summed
-from ..maths.transform import exponential, flattened, squashed_in_pairs
+from ..maths.transform import capped_in_pairs, exponential, flattened
 
 
 class Rows(NamedTuple):
     """Each a contiguous [tokens] in fp32."""
 
-    peaks: Array
+    assumed_max: Array
     factors: Array = None  # if given, what is stored is the gradient itself
     at_label: Array = None
 
@@ -57,11 +57,11 @@ def gathered_product(hidden_rows, present, weight_rows, owned, HIDDEN: tl.conste
 
 @triton.jit
 def logits_of(z, bias, first, width, objective):
-    """From the accumulator of the columns from `first` on: the logits, the same squashed, and which are classes."""
+    """From the accumulator of the columns from `first` on: the logits, the same capped, and which are classes."""
     inside = tl.arange(0, z.shape[1])[None, :] < width - first
     if bias is not None:
         z += widened(tl.load(bias + first + tl.arange(0, z.shape[1])[None, :], inside, 0.0))
-    return z, squashed_in_pairs(z, objective.squash, objective.gain), inside
+    return z, capped_in_pairs(z, objective.tanh_scale, objective.softmax_scale), inside
 
 
 @triton.jit
@@ -80,25 +80,25 @@ def epilogue(z, bias, first, width, offset, token, rows, objective, F: tl.conste
     """The tile to store, and its statistics. Its columns begin at `first` of a slice, which begins at `offset`."""
     z, u, inside = logits_of(z, bias, first, width, objective)
     column, label = tl.arange(0, z.shape[1])[None, :], token.label - offset - first
-    token = Token(token.index, token.present, token.counted, label, token.gain, token.weight, token.vocabulary)
+    token = Token(token.index, token.present, token.counted, label, token.softmax_scale, token.weight, token.vocabulary)
     s = replaced(
         empty_statistics(tl.full(label.shape, 0.0, tl.float32)),
-        "peak",
-        load_or(rows.peaks, token.index, token.present, INF),
+        "row_max",
+        load_or(rows.assumed_max, token.index, token.present, INF),
     )
     if F.argmax:  # first, so that the logits need no registers beside their exponentials
-        maxval, argmax = highest_of(z, inside, column)
-        s = replaced(replaced(s, "maxval", maxval), "argmax", argmax + first + offset)
-    # Not one multiply-add: that would round `peak * gain`, by whole nats where either is large.
-    e = exponential(u - s.peak, token.gain)
+        argmax_logit, argmax = highest_of(z, inside, column)
+        s = replaced(replaced(s, "argmax_logit", argmax_logit), "argmax", argmax + first + offset)
+    # Not one multiply-add: that would round `row_max * softmax_scale`, by whole nats where either is large.
+    e = exponential(u - s.row_max, token.softmax_scale)
     # Not on `z`: a branch that may change the accumulator makes ptxas wait for every step of the matmul.
     if first + z.shape[1] > width:
         e = tl.where(inside, e, 0.0)
     block = Block(z, z, tl.full(z.shape, 1.0, tl.float32), inside, column)
     s = summed(softmax_terms(s, block, u, e, token, F), s, 1, F.gathered)
     if rows.factors is None:
-        stored = flattened(tl.where(column == label, 0.0, e), u, objective.squash)
+        stored = flattened(tl.where(column == label, 0.0, e), u, objective.tanh_scale)
     else:
-        stored = flattened(e * load_or(rows.factors, token.index, token.present, 0.0), u, objective.squash)
+        stored = flattened(e * load_or(rows.factors, token.index, token.present, 0.0), u, objective.tanh_scale)
         stored = tl.where(column == label, load_or(rows.at_label, token.index, token.present, 0.0), stored)
     return rounded(stored, tl.bfloat16), s

@@ -43,12 +43,12 @@ def scale_some_rows(tile, tile_stride, width, index, scales):
 
 @triton.jit
 def load_coefficients(index, records, upstream, batch, objective, tokens, classes, F: tl.constexpr):
-    """The tokens, their statistics, the factors of exponentials from `s.peak`, and the gradients at the labels."""
+    """The tokens, their statistics, the factors of exponentials from `s.row_max`, and the gradients at the labels."""
     token = load_token(index, tokens, classes, batch, objective)
     s = load_record(records, token, F)
     k = coefficients(s, load_upstream(upstream, reduced_upstream(upstream), token), token, objective, F)
-    u = tl.clamp(s.peak + s.target_sum, -1.0, 1.0)
-    return token, s, k.a, tl.where(token.counted, flattened(k.at_label, u, objective.squash), 0.0)
+    u = tl.clamp(s.row_max + s.target_sum, -1.0, 1.0)
+    return token, s, k.a, tl.where(token.counted, flattened(k.at_label, u, objective.tanh_scale), 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens", "classes"])
@@ -57,19 +57,19 @@ def recomputing_kernel(rows, records, upstream, batch, objective, tokens, classe
     """Fill in the `rows` with which the matmul stores the gradient itself."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     token, s, factor, at_label = load_coefficients(index, records, upstream, batch, objective, tokens, classes, F)
-    tl.store(rows.peaks + index, s.peak, token.present)
+    tl.store(rows.assumed_max + index, s.row_max, token.present)
     tl.store(rows.factors + index, factor, token.present)
     tl.store(rows.at_label + index, at_label, token.present)
 
 
 @triton.jit(do_not_specialize=["tokens", "classes", "offset", "width"])
-def factor_kernel(factors, scales, peaks, tile, tile_stride, largest, records, upstream, batch, objective, tokens,
+def factor_kernel(factors, scales, assumed_max, tile, tile_stride, largest, records, upstream, batch, objective, tokens,
                   classes, offset, width, F: tl.constexpr, BLOCK: tl.constexpr):  # fmt: skip
     """Make a stored `tile` of exponentials, times the `factors`, the gradient. Its rows are multiplied by `scales`."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     token, s, factor, at_label = load_coefficients(index, records, upstream, batch, objective, tokens, classes, F)
-    # The stored exponentials are from this shard's own peak, and the record's may be higher.
-    shrink = exponential(load_or(peaks, index, token.counted, 0.0) - s.peak, token.gain)
+    # The stored exponentials are from this shard's own row_max, and the record's may be higher.
+    shrink = exponential(load_or(assumed_max, index, token.counted, 0.0) - s.row_max, token.softmax_scale)
     shrink = tl.where(token.counted, shrink, 0.0)
     size = tl.maximum(tl.abs(at_label), load_or(largest, index, token.counted, 0.0))
 

@@ -19,7 +19,7 @@ from .epilogue import epilogue, gathered_product, logits_of
 
 # A loss of 39 nats. The squares of a row's exponentials are summed too, and must fit fp32.
 LARGEST_SUMEXP = tl.constexpr(2.0**56)
-# A row's record keeps its peak up to this sum, which a softmax measured from its highest logit can reach too.
+# A row's record keeps its row_max up to this sum, which a softmax measured from its highest logit can reach too.
 ORDINARY_SUMEXP = tl.constexpr(2.0**20)
 
 
@@ -43,8 +43,8 @@ def append(flagged, index, chosen):
 @triton.jit
 def with_ordinary_sums(s, token, objective, F: tl.constexpr):
     """Backward multiplies and divides the upstream gradient by a row's sum, which must not take it out of fp32."""
-    rise = tl.where((s.sumexp > ORDINARY_SUMEXP) & (s.sumexp < INF), log(s.sumexp) / token.gain, 0.0)
-    moved, _ = recentred(s, s.peak + rise, s.teacher_peak, token.gain, objective, F)
+    rise = tl.where((s.sumexp > ORDINARY_SUMEXP) & (s.sumexp < INF), log(s.sumexp) / token.softmax_scale, 0.0)
+    moved, _ = recentred(s, s.row_max + rise, s.teacher_max, token.softmax_scale, objective, F)
     return moved
 
 
@@ -55,7 +55,7 @@ def finish_kernel(again, flagged, parts, batch, objective, records, results, lay
     if as_mask(again == 0) | as_mask(tl.load(flagged.count, again != 0, 0) != 0):
         token, s, _ = finish_rows(
             parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, None, results, layout, tokens,
-            None, classes, F, SHAPE, ONE_PEAK=True,
+            None, classes, F, SHAPE, ONE_MAX=True,
         )  # fmt: skip
         record = record_at(records, token.index, F.recorded_pairs)
         store_record(record, with_ordinary_sums(s, token, objective, F), token.present, F.recorded)
@@ -67,7 +67,7 @@ def finish_kernel(again, flagged, parts, batch, objective, records, results, lay
 def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, rows, parts, batch, objective, tokens,
                 classes, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
                 F: tl.constexpr):  # fmt: skip
-    """Without `parts`, raise the flagged rows' peaks to their highest logit. With them, make those rows again.
+    """Without `parts`, raise the flagged rows' assumed_max to their highest logit. With them, make those rows again.
 
     It reads the head where it lies, in any dtype: casting it for these launches would cost even when they exit.
     """
@@ -85,7 +85,7 @@ def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, r
         if parts is None:
             _, u, real = logits_of(z, bias, first, classes, objective)
             highest = tl.max(tl.where(real, u, -INF), 1, keep_dims=True)
-            tl.atomic_max(rows.peaks + index, highest, token.present, sem="relaxed")
+            tl.atomic_max(rows.assumed_max + index, highest, token.present, sem="relaxed")
         else:
             stored, s = epilogue(z, bias, first, classes, 0, token, rows, objective, F)
             part = unsigned(index) * column_tiles + j

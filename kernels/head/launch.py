@@ -19,7 +19,7 @@ from ..triton_internals import launch, machine_of
 from .epilogue import Rows
 from .factors import factor_kernel, recomputing_kernel, unscale_kernel
 from .guard import Flagged, finish_kernel, redo_kernel
-from .labels import picked_logit_kernel
+from .labels import selected_logit_kernel
 from .matmul import head_kernel
 
 # One logit a token, which stands for whichever class is asked for.
@@ -28,7 +28,7 @@ LABEL_LOGITS = Layout(Strides(1, 0, 0, tl.constexpr(False)))
 # Rows that are gathered for one product: the fewest for which Triton uses wgmma, as it does in the head's matmul.
 GATHERED_ROWS = 64
 # How much of each is loaded at once, and how many such loads are under way. A head in fp32 must fit shared memory too.
-PICKED_DEPTH, REDONE_DEPTH, GATHERING_STAGES = 128, 32, 3
+SELECTED_DEPTH, REDONE_DEPTH, GATHERING_STAGES = 128, 32, 3
 # Rows whose factors a program works out. The interpreter pays by the operation, not by the element.
 FACTOR_ROWS = 4096 if INTERPRETED.value else 128
 
@@ -42,22 +42,22 @@ def tiling_of(hidden: int, classes: int) -> Matmul:
     return table.interpreter_matmul(hidden, classes) if INTERPRETED.value else table.matmul_tiling(hidden)
 
 
-def picked_logits(
+def selected_logits(
     logits: Tensor,
-    peaks: Tensor | None,
-    picks: Tensor,
+    assumed_max: Tensor | None,
+    selected: Tensor,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     first_class: int,
     objective: Objective,
 ) -> None:
-    size, count = hidden.shape[1], 1 if picks.dim() == 1 else picks.shape[1]
+    size, count = hidden.shape[1], 1 if selected.dim() == 1 else selected.shape[1]
     together = 256 if INTERPRETED.value else GATHERED_ROWS
     launch(
-        picked_logit_kernel, hidden.device, ceil_div(picks.numel(), together), logits, peaks, picks, hidden, weight,
-        weight.stride(0), bias, first_class, objective, picks.numel(), count, len(weight), size, together,
-        PICKED_DEPTH, num_stages=GATHERING_STAGES,
+        selected_logit_kernel, hidden.device, ceil_div(selected.numel(), together), logits, assumed_max, selected, hidden, weight,
+        weight.stride(0), bias, first_class, objective, selected.numel(), count, len(weight), size, together,
+        SELECTED_DEPTH, num_stages=GATHERING_STAGES,
     )  # fmt: skip
 
 
@@ -77,7 +77,7 @@ def matmul(
     """`weight`, `bias` and `out` are of the classes from `offset` on, among this shard's `classes`."""
     (tokens, size), width = hidden.shape, len(weight)
     tiling = tiling_of(size, classes)
-    if objective.squash is not None or features.entropy or features.argmax or features.mean_logit or features.sumsq:
+    if objective.tanh_scale is not None or features.entropy or features.argmax or features.mean_logit or features.sumsq:
         tiling = table.in_quarters(tiling)
     # 64-bit labels take the last shared memory that a second program needs. They are checked whole, when finishing.
     batch = batch._replace(labels=batch.labels.int())
@@ -101,7 +101,7 @@ def statistics(
     slices: Iterable[tuple[slice, Tensor]],
     bias: Tensor | None,
     label_logits: Tensor,
-    peaks: Tensor,
+    assumed_max: Tensor,
     out: Tensor | None,
     batch: Batch,
     objective: Objective,
@@ -111,9 +111,9 @@ def statistics(
 ) -> None:
     """The records of whole rows, and their exponentials in `out`. `slices` are those of `weight`, in bf16.
 
-    The guard raises `peaks` where they are too low.
+    The guard raises `assumed_max` where they are too low.
     """
-    (tokens, size), classes, device, rows = hidden.shape, len(weight), hidden.device, Rows(peaks)
+    (tokens, size), classes, device, rows = hidden.shape, len(weight), hidden.device, Rows(assumed_max)
     tiling = tiling_of(size, classes)
     count = ceil_div(classes, tiling.columns)
     parts = hidden.new_empty((tokens, count, features.gathered_pairs), dtype=torch.int64)
@@ -175,7 +175,7 @@ def recomputing_rows(
 def factors(
     tile: Tensor,
     offset: int,
-    peaks: Tensor,
+    assumed_max: Tensor,
     largest: Tensor | None,
     records: Tensor,
     upstream: Upstream,
@@ -188,10 +188,10 @@ def factors(
 
     Returns those, and a function that makes the tile fit for another backward.
     """
-    (tokens, width), found, scales = tile.shape, torch.empty_like(peaks), torch.empty_like(peaks)
+    (tokens, width), found, scales = tile.shape, torch.empty_like(assumed_max), torch.empty_like(assumed_max)
     programs = ceil_div(tokens, FACTOR_ROWS)
     launch(
-        factor_kernel, tile.device, programs, found, scales, peaks, tile, tile.stride(0), largest, records, upstream,
+        factor_kernel, tile.device, programs, found, scales, assumed_max, tile, tile.stride(0), largest, records, upstream,
         batch, objective, tokens, classes, offset, width, features, FACTOR_ROWS,
     )  # fmt: skip
 

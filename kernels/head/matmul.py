@@ -36,11 +36,11 @@ def side_by_side(left, right):
 
 @triton.jit
 def joined(left, right, F: tl.constexpr):
-    """Two neighbouring pieces' statistics, which share their peak."""
+    """Two neighbouring pieces' statistics, which share their row_max."""
     s = added(left, right, F.gathered)
     if F.argmax:
-        s = replaced(s, "argmax", tl.where(right.maxval > left.maxval, right.argmax, left.argmax))
-        s = replaced(s, "maxval", tl.maximum(left.maxval, right.maxval))
+        s = replaced(s, "argmax", tl.where(right.argmax_logit > left.argmax_logit, right.argmax, left.argmax))
+        s = replaced(s, "argmax_logit", tl.maximum(left.argmax_logit, right.argmax_logit))
     return s
 
 

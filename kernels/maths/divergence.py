@@ -24,7 +24,7 @@ from .numerics import (
     number,
     reciprocal,
 )
-from .transform import squashed
+from .transform import capped
 
 CLOSE_KL = tl.constexpr(features.CLOSE_KL)
 CAREFUL_MIXTURE = tl.constexpr(features.CAREFUL_MIXTURE)
@@ -66,16 +66,16 @@ def kl_term(p, q, r):
 
 
 @triton.jit
-def gain_of_q(objective, F: tl.constexpr):
-    return number(objective.teacher_gain if F.reverse else objective.student_gain)
+def scale_of_q(objective, F: tl.constexpr):
+    return number(objective.teacher_scale if F.reverse else objective.student_scale)
 
 
 @triton.jit
 def usual_gap(student, teacher, objective, F: tl.constexpr):
-    """`log(q / p)` over q's gain, of logits less their peaks. In that unit, a mask of `finfo.min` does not overflow."""
+    """`log(q / p)` over q's softmax_scale, of logits less their assumed_max. In that unit, a mask of `finfo.min` does not overflow."""
     p, q = sides(student, teacher, F)
-    p_gain, q_gain = sides(number(objective.student_gain), number(objective.teacher_gain), F)
-    return tl.fma(p, -tl.where(p_gain == q_gain, 1.0, p_gain / q_gain), q)
+    p_scale, q_scale = sides(number(objective.student_scale), number(objective.teacher_scale), F)
+    return tl.fma(p, -tl.where(p_scale == q_scale, 1.0, p_scale / q_scale), q)
 
 
 @triton.jit
@@ -129,22 +129,26 @@ def exact_difference(a, b):
 
 @triton.jit
 def log_ratio_at(gap, lost, teacher, s, objective, F: tl.constexpr):
-    """`log(q / p)` from the peaks of `s`, where the student is `gap + lost` above the teacher. NaN at an infinity."""
-    peak_gap, peak_lost = exact_difference(s.peak, s.teacher_peak)
-    gain, teacher_gain = number(objective.student_gain), number(objective.teacher_gain)
-    r = tl.fma((gap - peak_gap) + (lost - peak_lost), gain, (teacher - s.teacher_peak) * (gain - teacher_gain))
+    """`log(q / p)` from the assumed_max of `s`, where the student is `gap + lost` above the teacher. NaN at an infinity."""
+    max_gap, max_lost = exact_difference(s.row_max, s.teacher_max)
+    softmax_scale, teacher_scale = number(objective.student_scale), number(objective.teacher_scale)
+    r = tl.fma(
+        (gap - max_gap) + (lost - max_lost), softmax_scale, (teacher - s.teacher_max) * (softmax_scale - teacher_scale)
+    )
     return -r if F.reverse else r
 
 
 @triton.jit
 def exact_log_ratio(pair, s, objective, F: tl.constexpr):
-    if objective.squash is not None and objective.teacher_squash is not None:
+    if objective.tanh_scale is not None and objective.teacher_tanh_scale is not None:
         # Each tanh has been rounded. But tanh(a) - tanh(b) = tanh(a - b) * (1 - tanh(a) * tanh(b)).
-        squash, teacher_squash = number(objective.squash), number(objective.teacher_squash)
+        tanh_scale, teacher_tanh_scale = number(objective.tanh_scale), number(objective.teacher_tanh_scale)
         apart = tl.fma(
-            pair.student_logits - pair.teacher_logits, squash, pair.teacher_logits * (squash - teacher_squash)
+            pair.student_logits - pair.teacher_logits,
+            tanh_scale,
+            pair.teacher_logits * (tanh_scale - teacher_tanh_scale),
         )
-        gap, lost = squashed(apart, 1.0) * tl.fma(-pair.student, pair.teacher, 1.0), 0.0
+        gap, lost = capped(apart, 1.0) * tl.fma(-pair.student, pair.teacher, 1.0), 0.0
     else:
         gap, lost = exact_difference(pair.student, pair.teacher)
     return log_ratio_at(gap, lost, pair.teacher, s, objective, F)
@@ -166,9 +170,9 @@ def close_terms(p, q, r, kl):
 
 @triton.jit
 def recentred_close_sums(part, moved, p_drop, objective, F: tl.constexpr):
-    """A part's `excess` and `close_kl`, from the peaks of `moved`: the same part, whose p has dropped by `p_drop`."""
-    gap, lost = exact_difference(part.peak, part.teacher_peak)
-    r, shrink = log_ratio_at(gap, lost, part.teacher_peak, moved, objective, F), exp(p_drop)
+    """A part's `excess` and `close_kl`, from the assumed_max of `moved`: the same part, whose p has dropped by `p_drop`."""
+    gap, lost = exact_difference(part.row_max, part.teacher_max)
+    r, shrink = log_ratio_at(gap, lost, part.teacher_max, moved, objective, F), exp(p_drop)
     p, q = sides(moved.student_sumexp, moved.teacher_sumexp, F)
     excess, close_kl = close_terms(p, q, r, moved.kl)
     # So far the part is one class. Where that took a series, it lacks what differs within the part.
@@ -189,8 +193,8 @@ def kl_of(s, F: tl.constexpr):
 def log2_probabilities(pair, s, objective):
     """Given the whole row's statistics."""
     return (
-        tl.fma(pair.student - s.peak, number(objective.student_gain) * LOG2_E, -log2(s.student_sumexp)),
-        tl.fma(pair.teacher - s.teacher_peak, number(objective.teacher_gain) * LOG2_E, -log2(s.teacher_sumexp)),
+        tl.fma(pair.student - s.row_max, number(objective.student_scale) * LOG2_E, -log2(s.student_sumexp)),
+        tl.fma(pair.teacher - s.teacher_max, number(objective.teacher_scale) * LOG2_E, -log2(s.teacher_sumexp)),
     )
 
 
@@ -238,9 +242,9 @@ def mixture_terms(pair, s, objective, F: tl.constexpr):
         teacher_term = tl.where(careful, kl_term(teacher, mixture, exact_teacher), teacher_term)
     # Where the student is sure of a class, that is nearly all of the mean. Measured from it, nothing cancels.
     sure = is_sure(s)
-    at_peaks, _ = careful_mixture_ratios(-log_total_ratio(s, F), objective)
-    is_peak = sure & (pair.student == s.peak) & (pair.teacher == s.teacher_peak)
-    surplus = tl.where(is_peak, 0.0, tl.where(sure, at_peaks, 0.0) - from_student)
+    at_maxima, _ = careful_mixture_ratios(-log_total_ratio(s, F), objective)
+    is_max = sure & (pair.student == s.row_max) & (pair.teacher == s.teacher_max)
+    surplus = tl.where(is_max, 0.0, tl.where(sure, at_maxima, 0.0) - from_student)
     return surplus, student * surplus, student_term, teacher_term
 
 
@@ -270,12 +274,14 @@ def divergence_gradient(pair, s, objective, F: tl.constexpr):
         gradient = of_student * number(objective.beta_complement) * (surplus - s.mean_surplus)
     elif F.reverse:
         # The distance of log(p / q) from its mean. Both normalisers drop out, and so do their errors.
-        gain, over_total = gain_of_q(objective, F), reciprocal(s.student_sumexp)
-        gap = usual_gap(pair.student - s.peak, pair.teacher - s.teacher_peak, objective, F)
-        above_mean = tl.fma(gap, -gain, -s.kl * over_total)
+        softmax_scale, over_total = scale_of_q(objective, F), reciprocal(s.student_sumexp)
+        gap = usual_gap(pair.student - s.row_max, pair.teacher - s.teacher_max, objective, F)
+        above_mean = tl.fma(gap, -softmax_scale, -s.kl * over_total)
         if for_any_row(are_close(s, F)):
             r, mean = exact_log_ratio(pair, s, objective, F), close_reverse_kl(s) * over_total
-            above_mean = tl.where(are_close(s, F), -tl.where(tl.abs(r) < SMALL, r, gap * gain) - mean, above_mean)
+            above_mean = tl.where(
+                are_close(s, F), -tl.where(tl.abs(r) < SMALL, r, gap * softmax_scale) - mean, above_mean
+            )
         gradient = tl.where(of_student == 0.0, 0.0, of_student * above_mean)
     else:
         of_teacher = tl.exp2(log2_teacher)

@@ -13,8 +13,8 @@ from ..arguments import Array, Pair, Statistics
 from .divergence import (
     close_terms,
     exact_log_ratio,
-    gain_of_q,
     mixture_terms,
+    scale_of_q,
     sides,
     usual_gap,
 )
@@ -29,7 +29,7 @@ from .numerics import (
     widened,
 )
 from .statistics import NO_COLUMN, added, recentred, replaced, summed, usual
-from .transform import exponential, floored, squashed, squashed_in_pairs
+from .transform import capped, capped_in_pairs, exponential, floored
 
 
 class Block(NamedTuple):
@@ -127,54 +127,54 @@ def highest_in(blocks, TEACHER: tl.constexpr, NAN: tl.constexpr):
 
 
 @triton.jit
-def squashed_block(x, block, squash, gain):
+def capped_block(x, block, tanh_scale, softmax_scale):
     in_vectors: tl.constexpr = block.column.shape[1] < x.shape[1]
-    return squashed_in_pairs(x, squash, gain) if in_vectors else squashed(x, squash)
+    return capped_in_pairs(x, tanh_scale, softmax_scale) if in_vectors else capped(x, tanh_scale)
 
 
 @triton.jit
 def pair_of(u, block, objective):
-    """`u` is the student's squashed block."""
-    v = squashed_block(block.paired, block, objective.teacher_squash, objective.teacher_gain)
+    """`u` is the student's capped block."""
+    v = capped_block(block.paired, block, objective.teacher_tanh_scale, objective.teacher_scale)
     return Pair(u, v, block.logits, block.paired)
 
 
 @triton.jit
-def peak_inside(peak, block, squash):
-    """A softcap makes the padding's -inf finite. From an infinite peak, its exponential is zero all the same."""
-    return peak if squash is None else tl.where(block.inside, peak, INF)
+def max_inside(row_max, block, tanh_scale):
+    """A softcap makes the padding's -inf finite. From an infinite row_max, its exponential is zero all the same."""
+    return row_max if tanh_scale is None else tl.where(block.inside, row_max, INF)
 
 
 @triton.jit
 def softmax_terms(s, block, u, e, token, F: tl.constexpr):
-    """What a block adds to the sums of a cross-entropy, given `e`, its exponentials from `s.peak`."""
-    centred, w, column = u - s.peak, block.weights, block.column
+    """What a block adds to the sums of a cross-entropy, given `e`, its exponentials from `s.row_max`."""
+    centred, w, column = u - s.row_max, block.weights, block.column
     if F.labels and column.shape[1] == e.shape[1]:  # a wide row's label is never among its vectors
         e = tl.where(column == token.label, 0.0, e)
     q = block.paired
     expected = tl.where(q == 0.0, 0.0, centred) * q  # 0 * -inf counts as 0
     return Statistics(
-        peak=s.peak, sumexp=by_column(e, column), weighted_mass=by_column(w * q, column),
+        row_max=s.row_max, sumexp=by_column(e, column), weighted_mass=by_column(w * q, column),
         class_mass=tl.where(block.inside, by_column(w, column), 0.0),
-        teacher_peak=s.teacher_peak, teacher_sumexp=s.teacher_sumexp, student_sumexp=s.student_sumexp, kl=s.kl,
+        teacher_max=s.teacher_max, teacher_sumexp=s.teacher_sumexp, student_sumexp=s.student_sumexp, kl=s.kl,
         excess=s.excess, close_kl=s.close_kl, overlap=s.overlap, mean_surplus=s.mean_surplus,
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=by_column(expected, column), target_mass=by_column(q, column),
         weighted_sum=by_column(w * expected, column),
         class_sum=tl.where(block.inside, by_column(w * centred, column), 0.0),
-        moment=products_by_column(e, floored(centred, token.gain), column), sumsq=products_by_column(e, e, column),
-        maxval=s.maxval, argmax=s.argmax,
+        moment=products_by_column(e, floored(centred, token.softmax_scale), column), sumsq=products_by_column(e, e, column),
+        argmax_logit=s.argmax_logit, argmax=s.argmax,
     )  # fmt: skip
 
 
 @triton.jit
 def divergence_terms(pair, s, block, objective, F: tl.constexpr):
     """The student's and the teacher's exponentials, and their `usual_gap`, or zero where p is."""
-    student = pair.student - peak_inside(s.peak, block, objective.squash)
-    teacher = pair.teacher - peak_inside(s.teacher_peak, block, objective.teacher_squash)
+    student = pair.student - max_inside(s.row_max, block, objective.tanh_scale)
+    teacher = pair.teacher - max_inside(s.teacher_max, block, objective.teacher_tanh_scale)
     gap = usual_gap(student, teacher, objective, F)
-    student = exponential(student, number(objective.student_gain))
-    teacher = exponential(teacher, number(objective.teacher_gain))
+    student = exponential(student, number(objective.student_scale))
+    teacher = exponential(teacher, number(objective.teacher_scale))
     p, _ = sides(student, teacher, F)
     return student, teacher, tl.where(p > 0.0, gap, 0.0)
 
@@ -182,10 +182,10 @@ def divergence_terms(pair, s, block, objective, F: tl.constexpr):
 @triton.jit
 def terms_of(s, block, token, objective, F: tl.constexpr):
     """What a block adds to each sum. While `F.mixing`, `s` is that of the whole row."""
-    u = squashed_block(block.logits, block, objective.squash, objective.gain)
-    peak, column, terms = peak_inside(s.peak, block, objective.squash), block.column, s
+    u = capped_block(block.logits, block, objective.tanh_scale, objective.softmax_scale)
+    row_max, column, terms = max_inside(s.row_max, block, objective.tanh_scale), block.column, s
     if (F.labels or F.soft) and not F.mixing:
-        e = exponential(u - peak, token.gain)
+        e = exponential(u - row_max, token.softmax_scale)
         terms = softmax_terms(s, block, u, e, token, F)
     if F.kl or F.mixture:
         pair = pair_of(u, block, objective)
@@ -197,23 +197,23 @@ def terms_of(s, block, token, objective, F: tl.constexpr):
         else:
             student, teacher, gap = divergence_terms(pair, s, block, objective, F)
             p, _ = sides(student, teacher, F)
-            moment = student * floored(u - s.peak, number(objective.student_gain))
+            moment = student * floored(u - s.row_max, number(objective.student_scale))
             terms = replaced(terms, "student_sumexp", by_column(student, column))
             terms = replaced(terms, "teacher_sumexp", by_column(teacher, column))
             terms = replaced(terms, "moment", by_column(moment, column))
-            terms = replaced(terms, "kl", products_by_column(p, gap, column) * -gain_of_q(objective, F))
+            terms = replaced(terms, "kl", products_by_column(p, gap, column) * -scale_of_q(objective, F))
             terms = replaced(terms, "overlap", by_column(tl.sqrt(student * teacher), column))
     return terms
 
 
 @triton.jit
 def close_sums(s, block, objective, F: tl.constexpr):
-    """What a block adds to each lane's `excess` and `close_kl`, from the peaks of `s`."""
+    """What a block adds to each lane's `excess` and `close_kl`, from the assumed_max of `s`."""
     block = in_fp32(block)
-    pair = pair_of(squashed_block(block.logits, block, objective.squash, objective.gain), block, objective)
+    pair = pair_of(capped_block(block.logits, block, objective.tanh_scale, objective.softmax_scale), block, objective)
     student, teacher, gap = divergence_terms(pair, s, block, objective, F)
     p, q = sides(student, teacher, F)
-    excess, close_kl = close_terms(p, q, exact_log_ratio(pair, s, objective, F), p * gap * -gain_of_q(objective, F))
+    excess, close_kl = close_terms(p, q, exact_log_ratio(pair, s, objective, F), p * gap * -scale_of_q(objective, F))
     return tl.sum(excess, 1, keep_dims=True), tl.sum(close_kl, 1, keep_dims=True)
 
 
@@ -222,18 +222,18 @@ def absorb(s, blocks, whole, token, objective, FIRST: tl.constexpr, F: tl.conste
     """Add a tuple of blocks to each lane's statistics, which are empty if `FIRST`. `whole` is for `F.mixing`."""
     if not F.mixing:
         highest, column = highest_in(blocks, False, F.argmax)
-        peak, teacher_peak = tl.maximum(s.peak, squashed(highest, objective.squash)), s.teacher_peak
+        row_max, teacher_max = tl.maximum(s.row_max, capped(highest, objective.tanh_scale)), s.teacher_max
         if F.kl or F.mixture:
             teacher_highest, _ = highest_in(blocks, True, False)
-            teacher_peak = tl.maximum(teacher_peak, squashed(teacher_highest, objective.teacher_squash))
+            teacher_max = tl.maximum(teacher_max, capped(teacher_highest, objective.teacher_tanh_scale))
         if FIRST:
-            s = replaced(replaced(s, "peak", peak), "teacher_peak", teacher_peak)
+            s = replaced(replaced(s, "row_max", row_max), "teacher_max", teacher_max)
         else:
-            s, _ = recentred(s, peak, teacher_peak, token.gain, objective, F)
+            s, _ = recentred(s, row_max, teacher_max, token.softmax_scale, objective, F)
         if F.argmax:
-            wins = (highest > s.maxval) | ((highest == s.maxval) & (column < s.argmax))
+            wins = (highest > s.argmax_logit) | ((highest == s.argmax_logit) & (column < s.argmax))
             s = replaced(s, "argmax", tl.where(wins, column, s.argmax))
-            s = replaced(s, "maxval", tl.where(wins, highest, s.maxval))
+            s = replaced(s, "argmax_logit", tl.where(wins, highest, s.argmax_logit))
         whole = s
 
     CHOSEN: tl.constexpr = usual(F.gathered)

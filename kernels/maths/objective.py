@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..arguments import Array, PerToken
 from .divergence import divergence_gradient, divergence_of
-from .gathering import pair_of, squashed_block
+from .gathering import capped_block, pair_of
 from .numerics import INF, log, log_near_one, number, reciprocal
 from .transform import exponential, flattened, floored, steepest_slope
 
@@ -19,16 +19,16 @@ class Token(NamedTuple):
     present: Array  # false past the last token
     counted: Array  # present and not ignored
     label: Array  # as a column of these logits; -1 if it is not among them
-    gain: Array
+    softmax_scale: Array
     weight: Array
     vocabulary: Array
 
 
 class Coefficients(NamedTuple):
-    """With `u` the squashed logits, `w` the class weights and `q` a target of probabilities:
+    """With `u` the capped logits, `w` the class weights and `q` a target of probabilities:
 
-        d loss / d u_j  ~  exp(gain * (u_j - peak)) * (a + b * (u_j - peak)) + w_j * (c + d * q_j)
-        d loss / d q_j  =  w_j * pull * (gain * (u_j - peak) - log_total)
+        d loss / d u_j  ~  exp(softmax_scale * (u_j - row_max)) * (a + b * (u_j - row_max)) + w_j * (c + d * q_j)
+        d loss / d q_j  =  w_j * pull * (softmax_scale * (u_j - row_max) - log_total)
 
     At a label, `at_label` replaces the first term, from which the label's own would nearly cancel.
     """
@@ -45,10 +45,10 @@ class Coefficients(NamedTuple):
 
 @triton.jit
 def totals(s, token, F: tl.constexpr):
-    """The label's exponential, the whole row's sum and its logarithm, and the mean of `u - peak` under the softmax."""
-    own = s.target_mass * exponential(s.target_sum, token.gain) if F.labels else 0.0
+    """The label's exponential, the whole row's sum and its logarithm, and the mean of `u - row_max` under the softmax."""
+    own = s.target_mass * exponential(s.target_sum, token.softmax_scale) if F.labels else 0.0
     total = s.sumexp + own
-    moment = s.moment + own * floored(s.target_sum, token.gain) if F.labels else s.moment
+    moment = s.moment + own * floored(s.target_sum, token.softmax_scale) if F.labels else s.moment
     return own, total, log_near_one(total, s.sumexp + (own - 1.0)), moment * reciprocal(total)
 
 
@@ -64,23 +64,23 @@ def target_shares(token, objective):
 @triton.jit
 def results_of(s, token, objective, WARPS: tl.constexpr, F: tl.constexpr):
     own, _, log_total, mean_centred = totals(s, token, F)
-    gain = token.gain
-    lse = gain * s.peak + log_total
-    loss, entropy = tl.zeros_like(lse), log_total - gain * mean_centred
+    softmax_scale = token.softmax_scale
+    lse = softmax_scale * s.row_max + log_total
+    loss, entropy = tl.zeros_like(lse), log_total - softmax_scale * mean_centred
     if F.labels or F.soft:
         kept, each = target_shares(token, objective)
-        loss = kept * (s.weighted_mass * log_total - gain * s.weighted_sum)
+        loss = kept * (s.weighted_mass * log_total - softmax_scale * s.weighted_sum)
         if objective.smoothing is not None:
             if F.soft:
                 loss = tl.where(kept == 0.0, 0.0, loss)
-            loss += each * (s.class_mass * log_total - gain * s.class_sum)
+            loss += each * (s.class_mass * log_total - softmax_scale * s.class_sum)
         if objective.z_loss is not None:
             loss += number(objective.z_loss) * lse * lse
         if objective.target_weight is not None:
             loss *= number(objective.target_weight)
     if F.kl or F.mixture:
         loss += divergence_of(s, objective, F)
-        entropy = log(s.student_sumexp) - number(objective.student_gain) * s.moment / s.student_sumexp
+        entropy = log(s.student_sumexp) - number(objective.student_scale) * s.moment / s.student_sumexp
     if F.labels:
         # A label is owned by exactly one part of the row, whatever the row's values.
         owned = ~token.counted | (s.target_mass == 1.0)
@@ -92,11 +92,11 @@ def results_of(s, token, objective, WARPS: tl.constexpr, F: tl.constexpr):
     return PerToken(
         loss=tl.where(counted, loss * token.weight, 0.0),
         share=tl.where(counted, s.weighted_mass if F.labels else 1.0, 0.0),
-        log_probs=tl.where(counted, gain * s.target_sum - s.target_mass * log_total, 0.0),
+        log_probs=tl.where(counted, softmax_scale * s.target_sum - s.target_mass * log_total, 0.0),
         lse=tl.where(counted, lse, 0.0),
         entropy=tl.where(counted, entropy, 0.0),
         argmax=tl.where(counted, s.argmax, -1),
-        mean_logit=tl.where(counted, gain * (s.peak + s.class_sum / token.vocabulary), 0.0),
+        mean_logit=tl.where(counted, softmax_scale * (s.row_max + s.class_sum / token.vocabulary), 0.0),
         log_sum_sq_probs=tl.where(counted, log(s.sumsq + own * own) - 2 * log_total, 0.0),
     )
 
@@ -107,24 +107,24 @@ def coefficients(s, upstream, token, objective, F: tl.constexpr):
     own, total, log_total, mean_centred = totals(s, token, F)
     dloss, divergence = upstream.dloss * token.weight, 0.0
     if F.kl or F.mixture:
-        divergence = dloss * steepest_slope(number(objective.student_gain), objective.squash)
+        divergence = dloss * steepest_slope(number(objective.student_scale), objective.tanh_scale)
     if objective.target_weight is not None:
         dloss *= number(objective.target_weight)
     kept, each = target_shares(token, objective)
 
     # The softmax's factor is the sum of `attraction`, which the target's own term answers, and the `rest`.
     attraction = dloss * kept * s.weighted_mass - upstream.dlog_probs
-    rest, b = upstream.dlse, -upstream.dentropy * token.gain
+    rest, b = upstream.dlse, -upstream.dentropy * token.softmax_scale
     if objective.smoothing is not None:
         rest += dloss * each * (s.class_mass if F.weighted else token.vocabulary)
     if objective.z_loss is not None:
-        rest += dloss * 2 * number(objective.z_loss) * (token.gain * s.peak + log_total)
+        rest += dloss * 2 * number(objective.z_loss) * (token.softmax_scale * s.row_max + log_total)
     at_label = own * rest - attraction * s.sumexp
     if F.entropy:
         rest -= b * mean_centred
-        at_label += own * b * (floored(s.target_sum, token.gain) - mean_centred)
+        at_label += own * b * (floored(s.target_sum, token.softmax_scale) - mean_centred)
 
-    slope, counted = steepest_slope(token.gain, objective.squash), token.counted
+    slope, counted = steepest_slope(token.softmax_scale, objective.tanh_scale), token.counted
     unit = slope * reciprocal(total)
     return Coefficients(
         a=tl.where(counted, (attraction + rest) * unit, 0.0),
@@ -141,11 +141,11 @@ def coefficients(s, upstream, token, objective, F: tl.constexpr):
 @triton.jit
 def gradients_of(block, s, k, token, objective, LABEL: tl.constexpr, ENTROPY: tl.constexpr, F: tl.constexpr):
     """Of a block's logits and probabilities. It may hold the `LABEL`, and a gradient may arrive at the `ENTROPY`."""
-    u = squashed_block(block.logits, block, objective.squash, objective.gain)
-    centred, values = u - s.peak, tl.zeros_like(u)
+    u = capped_block(block.logits, block, objective.tanh_scale, objective.softmax_scale)
+    centred, values = u - s.row_max, tl.zeros_like(u)
     if F.labels or F.soft:
-        e = exponential(centred, token.gain)
-        values = e * (k.a + k.b * floored(centred, token.gain) if ENTROPY else k.a)
+        e = exponential(centred, token.softmax_scale)
+        values = e * (k.a + k.b * floored(centred, token.softmax_scale) if ENTROPY else k.a)
         if F.labels and LABEL:
             values = tl.where(block.column == token.label, k.at_label, values)
         if F.soft:
@@ -157,4 +157,6 @@ def gradients_of(block, s, k, token, objective, LABEL: tl.constexpr, ENTROPY: tl
         if len(token.counted.shape) > 0:  # an ignored row that has a program to itself never comes here
             term = tl.where(token.counted, term, 0.0)
         values = values + term if F.labels else term
-    return flattened(values, u, objective.squash), block.weights * k.pull * (token.gain * centred - k.log_total)
+    return flattened(values, u, objective.tanh_scale), block.weights * k.pull * (
+        token.softmax_scale * centred - k.log_total
+    )

@@ -19,7 +19,7 @@ from .numerics import (
     exp,
     number,
 )
-from .transform import exponential, squashed
+from .transform import capped, exponential
 
 NAMES = tl.constexpr(Statistics._fields)
 FIELDS = tl.constexpr(len(Statistics._fields))
@@ -32,10 +32,10 @@ NO_COLUMN = tl.constexpr(2**30)  # leaves room to add a column to it
 def empty_statistics(zero):
     lowest, column = zero + LOWEST, tl.full(zero.shape, NO_COLUMN, tl.int32)
     return Statistics(
-        peak=lowest, sumexp=zero, weighted_mass=zero, class_mass=zero, teacher_peak=lowest, teacher_sumexp=zero,
+        row_max=lowest, sumexp=zero, weighted_mass=zero, class_mass=zero, teacher_max=lowest, teacher_sumexp=zero,
         student_sumexp=zero, kl=zero, excess=zero, close_kl=zero, overlap=zero, mean_surplus=zero,
         student_to_mixture=zero, teacher_to_mixture=zero, target_sum=zero, target_mass=zero, weighted_sum=zero,
-        class_sum=zero, moment=zero, sumsq=zero, maxval=zero - INF, argmax=column,
+        class_sum=zero, moment=zero, sumsq=zero, argmax_logit=zero - INF, argmax=column,
     )  # fmt: skip
 
 
@@ -129,29 +129,29 @@ def summed(terms, others, AXIS: tl.constexpr, CHOSEN: tl.constexpr):
 
 
 @triton.jit
-def recentred(s, peak, teacher_peak, gain, objective, F: tl.constexpr):
-    """The usual sums, measured from higher peaks. Also how far p has dropped, for `recentred_close_sums`."""
-    drop = tl.maximum(s.peak - peak, LOWEST)
-    shrink = exponential(drop, gain)
+def recentred(s, row_max, teacher_max, softmax_scale, objective, F: tl.constexpr):
+    """The usual sums, measured from higher assumed_max. Also how far p has dropped, for `recentred_close_sums`."""
+    drop = tl.maximum(s.row_max - row_max, LOWEST)
+    shrink = exponential(drop, softmax_scale)
     student_drop, teacher_drop, moment = drop, drop, s.moment * shrink + s.sumexp * shrink * drop
     p_drop, kl = drop, s.kl
     if F.kl or F.mixture:
-        student_drop = drop * number(objective.student_gain)
-        teacher_drop = (s.teacher_peak - teacher_peak) * number(objective.teacher_gain)
+        student_drop = drop * number(objective.student_scale)
+        teacher_drop = (s.teacher_max - teacher_max) * number(objective.teacher_scale)
         moment = s.moment * exp(student_drop) + s.student_sumexp * exp(student_drop) * drop
         p_drop, q_drop = sides(student_drop, teacher_drop, F)
         p, _ = sides(s.student_sumexp, s.teacher_sumexp, F)
         kl = times(exp(p_drop), s.kl + times(p, p_drop - q_drop))
     moved = Statistics(
-        peak=peak, sumexp=s.sumexp * shrink, weighted_mass=s.weighted_mass, class_mass=s.class_mass,
-        teacher_peak=teacher_peak, teacher_sumexp=s.teacher_sumexp * exp(teacher_drop),
+        row_max=row_max, sumexp=s.sumexp * shrink, weighted_mass=s.weighted_mass, class_mass=s.class_mass,
+        teacher_max=teacher_max, teacher_sumexp=s.teacher_sumexp * exp(teacher_drop),
         student_sumexp=s.student_sumexp * exp(student_drop), kl=kl, excess=s.excess, close_kl=s.close_kl,
         overlap=s.overlap * exp(0.5 * student_drop + 0.5 * teacher_drop), mean_surplus=s.mean_surplus,
         student_to_mixture=s.student_to_mixture, teacher_to_mixture=s.teacher_to_mixture,
         target_sum=s.target_sum + s.target_mass * drop, target_mass=s.target_mass,
         weighted_sum=s.weighted_sum + s.weighted_mass * drop, class_sum=s.class_sum + s.class_mass * drop,
         moment=moment, sumsq=s.sumsq * shrink * shrink,
-        maxval=s.maxval, argmax=s.argmax,
+        argmax_logit=s.argmax_logit, argmax=s.argmax,
     )  # fmt: skip
     return moved, p_drop
 
@@ -169,27 +169,29 @@ def with_rough_close_sums(s, F: tl.constexpr):
 
 
 @triton.jit
-def merged(parts, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.constexpr, F: tl.constexpr):
+def merged(parts, softmax_scale, objective, AXIS: tl.constexpr, CHOSEN: tl.constexpr, F: tl.constexpr):
     """The `CHOSEN` statistics of parts that lie along `AXIS`. Without one, all are of one row, and give scalars.
 
     Not for a kernel that fuses multiplications with additions: each thread would get a slightly different total.
     """
-    return merged_at(parts, tl.max(parts.peak, AXIS, keep_dims=AXIS is not None), gain, objective, AXIS, CHOSEN, F)
+    return merged_at(
+        parts, tl.max(parts.row_max, AXIS, keep_dims=AXIS is not None), softmax_scale, objective, AXIS, CHOSEN, F
+    )
 
 
 @triton.jit
-def merged_at(parts, peak, gain, objective, AXIS: tl.constexpr, CHOSEN: tl.constexpr, F: tl.constexpr):
+def merged_at(parts, row_max, softmax_scale, objective, AXIS: tl.constexpr, CHOSEN: tl.constexpr, F: tl.constexpr):
     KEEP: tl.constexpr = AXIS is not None
-    whole = empty_statistics(tl.full([parts.peak.shape[0], 1] if KEEP else [], 0.0, tl.float32))
-    if has(CHOSEN, position("peak")):
-        whole = replaced(whole, "peak", peak)
-    if has(CHOSEN, position("teacher_peak")):
-        whole = replaced(whole, "teacher_peak", tl.max(parts.teacher_peak, AXIS, keep_dims=KEEP))
+    whole = empty_statistics(tl.full([parts.row_max.shape[0], 1] if KEEP else [], 0.0, tl.float32))
+    if has(CHOSEN, position("row_max")):
+        whole = replaced(whole, "row_max", row_max)
+    if has(CHOSEN, position("teacher_max")):
+        whole = replaced(whole, "teacher_max", tl.max(parts.teacher_max, AXIS, keep_dims=KEEP))
     if has(CHOSEN, position("argmax")):
-        maxval = tl.max(parts.maxval, AXIS, keep_dims=KEEP)
-        argmax = tl.min(tl.where(parts.maxval == maxval, parts.argmax, NO_COLUMN), AXIS, keep_dims=KEEP)
-        whole = replaced(replaced(whole, "maxval", maxval), "argmax", argmax)
-    moved, p_drop = recentred(parts, whole.peak, whole.teacher_peak, gain, objective, F)
+        argmax_logit = tl.max(parts.argmax_logit, AXIS, keep_dims=KEEP)
+        argmax = tl.min(tl.where(parts.argmax_logit == argmax_logit, parts.argmax, NO_COLUMN), AXIS, keep_dims=KEEP)
+        whole = replaced(replaced(whole, "argmax_logit", argmax_logit), "argmax", argmax)
+    moved, p_drop = recentred(parts, whole.row_max, whole.teacher_max, softmax_scale, objective, F)
     whole = summed(moved, whole, AXIS, usual(CHOSEN))
     if has(CHOSEN, position("excess")):
         excess, close_kl = whole.excess, whole.close_kl
@@ -206,7 +208,10 @@ def with_label(s, label, token, objective, F: tl.constexpr):
     if F.labels:
         logit, weight = label
         owned = token.label >= 0
-        centred, mass = tl.where(owned, squashed(logit, objective.squash) - s.peak, 0.0), tl.where(owned, weight, 0.0)
+        centred, mass = (
+            tl.where(owned, capped(logit, objective.tanh_scale) - s.row_max, 0.0),
+            tl.where(owned, weight, 0.0),
+        )
         s = replaced(replaced(s, "target_sum", centred), "target_mass", owned.to(tl.float32))
         s = replaced(replaced(s, "weighted_sum", mass * centred), "weighted_mass", mass)
     return s

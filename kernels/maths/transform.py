@@ -1,4 +1,4 @@
-"""From a logit to the exponential that the softmax sums: the softcap and the gain."""
+"""From a logit to the exponential that the softmax sums: the softcap and the softmax_scale."""
 
 import triton
 import triton.language as tl
@@ -10,18 +10,18 @@ TWO_RECIPROCALS = tl.constexpr(
     "{.reg .f32 r, a, b; mov.b32 a, $2; mov.b32 b, $3; mul.f32 r, a, b; rcp.approx.ftz.f32 r, r;"
     " mul.f32 $0, r, b; mul.f32 $1, r, a;}"
 )
-# Up to this gain, an error of 2e-7 in the squashed logit is that of fp32 in a logit of that size.
-MODEST_GAIN = tl.constexpr(64.0)
+# Up to this softmax_scale, an error of 2e-7 in the capped logit is that of fp32 in a logit of that size.
+MODEST_SCALE = tl.constexpr(64.0)
 
 
 @triton.jit
-def squashed(x, squash):
-    """`tanh(squash * x)` under a softcap, otherwise `x`."""
-    if squash is not None:
+def capped(x, tanh_scale):
+    """`tanh(tanh_scale * x)` under a softcap, otherwise `x`."""
+    if tanh_scale is not None:
         # Not tanh.approx: its 11 bits, times a cap of 30, would move a probability by 1.5%.
-        y = x * (number(squash) * (2 * LOG2_E))
+        y = x * (number(tanh_scale) * (2 * LOG2_E))
         far = 1.0 - 2.0 * reciprocal(1.0 + tl.exp2(y))
-        # That form cancels near zero, where a large cap puts every logit. Below |squash * x| = 1/12 a cubic
+        # That form cancels near zero, where a large cap puts every logit. Below |tanh_scale * x| = 1/12 a cubic
         # is better: the series, with its second term fitted to leave a relative error of 1e-6 at most.
         unit: tl.constexpr = 0.5 / LOG2_E
         square = y * y
@@ -31,44 +31,44 @@ def squashed(x, squash):
 
 
 @triton.jit
-def squashed_in_pairs(x, squash, gain):
-    """`squashed` in two thirds of the instructions. A NaN spoils its neighbour, which must be of the same row."""
-    if squash is not None:
-        if number(gain) <= MODEST_GAIN:
+def capped_in_pairs(x, tanh_scale, softmax_scale):
+    """`capped` in two thirds of the instructions. A NaN spoils its neighbour, which must be of the same row."""
+    if tanh_scale is not None:
+        if number(softmax_scale) <= MODEST_SCALE:
             # The limit keeps the product of a pair finite.
-            y = tl.minimum(x * (number(squash) * (2 * LOG2_E)), 60.0, propagate_nan=tl.PropagateNan.ALL)
+            y = tl.minimum(x * (number(tanh_scale) * (2 * LOG2_E)), 60.0, propagate_nan=tl.PropagateNan.ALL)
             if has_ptx():
                 share = tl.inline_asm_elementwise(TWO_RECIPROCALS, "=r,=r,r,r", [1.0 + tl.exp2(y)], tl.float32, True, 2)
             else:
                 share = reciprocal(1.0 + tl.exp2(y))
             x = tl.fma(share, -2.0, 1.0)
         else:
-            x = squashed(x, squash)
+            x = capped(x, tanh_scale)
     return x
 
 
 @triton.jit
-def steepest_slope(gain, squash):
+def steepest_slope(softmax_scale, tanh_scale):
     """The derivative of a scaled logit at zero. Without a softcap it is the same everywhere."""
-    if squash is not None:
-        gain = gain * number(squash)
-    return gain
+    if tanh_scale is not None:
+        softmax_scale = softmax_scale * number(tanh_scale)
+    return softmax_scale
 
 
 @triton.jit
-def flattened(gradient, u, squash):
-    """A gradient at the steepest slope, brought to the slope at the squashed logit `u`."""
-    if squash is not None:
+def flattened(gradient, u, tanh_scale):
+    """A gradient at the steepest slope, brought to the slope at the capped logit `u`."""
+    if tanh_scale is not None:
         gradient = gradient * tl.fma(u * -1.0, u, 1.0)  # Triton takes `-u` for `0 - u`, which is an instruction
     return gradient
 
 
 @triton.jit
-def exponential(centred, gain):
-    return tl.exp2(centred * (gain * LOG2_E))
+def exponential(centred, softmax_scale):
+    return tl.exp2(centred * (softmax_scale * LOG2_E))
 
 
 @triton.jit
-def floored(centred, gain):
+def floored(centred, softmax_scale):
     """For multiplying by its exponential: unchanged until that is zero, and never so low that 0 * -inf arises."""
-    return tl.maximum(centred, -128.0 / gain)
+    return tl.maximum(centred, -128.0 / softmax_scale)

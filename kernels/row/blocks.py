@@ -129,7 +129,7 @@ def with_exact_argmax(s, batch, layout, row, token, classes, VECTOR: tl.constexp
             for offset in tl.static_range(VECTOR - 1, -1, -1):
                 column = s.argmax + offset
                 logit = load_logit(batch, layout, row, column, token.counted & (column < classes))
-                argmax = tl.where(logit < s.maxval, argmax, column)
+                argmax = tl.where(logit < s.argmax_logit, argmax, column)
         if batch.first_class is not None:
             argmax += number(batch.first_class, tl.int32)
         s = replaced(s, "argmax", argmax)

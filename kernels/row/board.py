@@ -11,13 +11,13 @@ from ..speculation import FAILED
 
 @triton.jit
 def poll(records, exists, F: tl.constexpr):
-    """The parts' statistics and their highest peak, which is infinite if and only if a word is missing."""
+    """The parts' statistics and their highest row_max, which is infinite if and only if a word is missing."""
     words = load_words(records, exists, F.gathered, F.polled, True)
     parts = unpacked(words, exists, F.polled)
-    peaks = tl.minimum(parts.peak, -LOWEST)
+    assumed_max = tl.minimum(parts.row_max, -LOWEST)
     for i in tl.static_range(len(words)):
-        peaks = tl.where(words[i] == NOT_POSTED, INF, peaks)
-    return parts, tl.max(peaks)
+        assumed_max = tl.where(words[i] == NOT_POSTED, INF, assumed_max)
+    return parts, tl.max(assumed_max)
 
 
 @triton.jit
@@ -31,14 +31,14 @@ def await_row(board, state, patience, token, objective, F: tl.constexpr, TILING:
     part = tl.arange(0, TILING.lanes)[:, None]
     records = record_at(board, token.index * TILING.parts + part, F.gathered_pairs)
     exists = part < TILING.parts
-    parts, peak = poll(records, exists, F)
-    if patience is not None and peak == INF:
+    parts, row_max = poll(records, exists, F)
+    if patience is not None and row_max == INF:
         tries = tl.zeros_like(patience)
-        while (peak == INF) & (tries < patience):
+        while (row_max == INF) & (tries < patience):
             failed = tl.load(
                 state + FAILED + part, part == 0, 0.0, cache_modifier=past_stale_lines(True), volatile=True
             )
             tries = tl.where(tl.max(failed) != 0.0, patience, tries + 1)
-            parts, peak = poll(records, exists, F)
-        tl.store(state + FAILED, 1.0, peak == INF, cache_modifier=past_the_nearest_cache())
-    return merged_at(parts, peak, token.gain, objective, None, F.polled, F)
+            parts, row_max = poll(records, exists, F)
+        tl.store(state + FAILED, 1.0, row_max == INF, cache_modifier=past_the_nearest_cache())
+    return merged_at(parts, row_max, token.softmax_scale, objective, None, F.polled, F)

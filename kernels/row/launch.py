@@ -33,7 +33,7 @@ def reduce(total: Total, results: PerToken) -> None:
     sum_losses(Launcher(reduce_kernel, total.loss.device, 16), total, results, len(results.loss))
 
 
-def sweep(
+def row_pass(
     batch: Batch,
     objective: Objective,
     features: Features,

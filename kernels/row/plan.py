@@ -40,7 +40,7 @@ def strides_of(tensor: Tensor | None, logits: Tensor, vector: int) -> Strides | 
 def is_bare_pair(objective: Objective, features: Features) -> bool:
     """Whether the loss is a KL or one against probabilities, with no option that takes registers."""
     bare = features_of(divergence="forward"), features_of(divergence="reverse"), features_of(soft=True)
-    return features in bare and objective.squash is None and objective.teacher_squash is None
+    return features in bare and objective.tanh_scale is None and objective.teacher_tanh_scale is None
 
 
 class Plan:

@@ -76,7 +76,7 @@ def gather_part(part, token, row, batch, objective, whole, layout, classes, EVIC
         lanes = gather_lanes(part, token, row, batch, objective, whole, layout, classes, 1, EVICT, F, TILING)
     else:
         lanes = gather_lanes(part, token, row, batch, objective, whole, layout, classes, TILING.runs, EVICT, F, TILING)
-    s = merged(lanes, token.gain, objective, None, usual(F.gathered), F)
+    s = merged(lanes, token.softmax_scale, objective, None, usual(F.gathered), F)
     if (F.kl or F.mixture) and not F.mixing:
         s = with_rough_close_sums(s, F)
         excess, close_kl = s.excess, s.close_kl

@@ -78,17 +78,17 @@ class Memory:
 def rows_of(new, tokens, classes):
     logits, labels = new(tokens, classes, dtype=torch.bfloat16), new(tokens, dtype=torch.int64)
     batch = Batch(logits, labels, class_weights=new(classes), token_weights=new(tokens), temperatures=new(tokens))
-    return batch, Objective(gain=new()), features_of(labels=True, weighted=True, entropy=True, argmax=True)
+    return batch, Objective(softmax_scale=new()), features_of(labels=True, weighted=True, entropy=True, argmax=True)
 
 
 def statistics(new, tokens, classes):
     results, total = PerToken(new(tokens), new(tokens), entropy=new(tokens)), Total(new(), new(), new())
-    kernels().sweep(*rows_of(new, tokens, classes), records=new(tokens, 8), results=results, total=total)
+    kernels().row_pass(*rows_of(new, tokens, classes), records=new(tokens, 8), results=results, total=total)
 
 
 def gradient(new, tokens, classes):
     upstream, gradients = Upstream(new(), new(), dlse=new(tokens)), Gradients(new(tokens, classes))
-    kernels().sweep(*rows_of(new, tokens, classes), known=new(tokens, 8), upstream=upstream, gradients=gradients)
+    kernels().row_pass(*rows_of(new, tokens, classes), known=new(tokens, 8), upstream=upstream, gradients=gradients)
 
 
 def speculative(new, tokens, classes, results=None):
@@ -104,7 +104,7 @@ def speculative_with_losses(new, tokens, classes):
 def binary(new, tokens, classes):
     operands = new(tokens, classes), new(tokens, classes), Broadcast(new(tokens, classes)), Broadcast(new(7), 7)
     outputs = {"total": Total(new(), None, new()), "gradients": Gradients(new(tokens, classes))}
-    kernels("binary").sweep(*operands, **outputs, latest=new(2))(new())
+    kernels("binary").element_pass(*operands, **outputs, latest=new(2))(new())
 
 
 CALLS = {

@@ -13,7 +13,7 @@ from . import matrix
 from .objective import coefficients, gradients_of, write_results
 from .statistics import Slab, Tokens, gather, load_records, merged, store_records
 
-__all__ = ["matrix", "merge", "reduce", "sweep"]
+__all__ = ["matrix", "merge", "reduce", "row_pass"]
 
 # Rows are taken about this many logits at a time, which bounds the temporaries and keeps them in cache.
 SLAB = 2**20
@@ -35,7 +35,7 @@ def slabs(shape: torch.Size) -> Iterator[tuple[tuple[int | slice, ...], slice]]:
                 yield (i, slice(j, j + rows)), slice(i * inner + j, i * inner + min(j + rows, inner))
 
 
-def sweep(
+def row_pass(
     batch: Batch,
     objective: Objective,
     features: Features,
@@ -79,7 +79,7 @@ def merge(
 ) -> None:
     tokens, s = Tokens(batch, slice(None), 0, objective), load_records(parts, features)
     if known is None:
-        s = merged(s, tokens.gain, objective, features)
+        s = merged(s, tokens.softmax_scale, objective, features)
     else:
         sums = {name: getattr(s, name).sum(0) for name in ("mean_surplus", "student_to_mixture", "teacher_to_mixture")}
         s = load_records(known, features)._replace(**sums)

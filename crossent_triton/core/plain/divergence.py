@@ -68,16 +68,16 @@ def exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def log_ratio_at(
     gap: Tensor, lost: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
 ) -> Tensor:
-    peak_gap, peak_lost = exact_difference(s.peak, s.teacher_peak)
-    r = gap.sub_(peak_gap).add_(lost - peak_lost).mul_(objective.student_gain)
-    r += (teacher - s.teacher_peak).mul_(objective.student_gain - objective.teacher_gain)
+    max_gap, max_lost = exact_difference(s.row_max, s.teacher_max)
+    r = gap.sub_(max_gap).add_(lost - max_lost).mul_(objective.student_scale)
+    r += (teacher - s.teacher_max).mul_(objective.student_scale - objective.teacher_scale)
     return r.neg_() if features.reverse else r
 
 
 def exact_log_ratio(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
-    if objective.squash is not None and objective.teacher_squash is not None:
-        apart = (pair.student_logits - pair.teacher_logits).mul_(objective.squash)
-        apart += pair.teacher_logits * (objective.squash - objective.teacher_squash)
+    if objective.tanh_scale is not None and objective.teacher_tanh_scale is not None:
+        apart = (pair.student_logits - pair.teacher_logits).mul_(objective.tanh_scale)
+        apart += pair.teacher_logits * (objective.tanh_scale - objective.teacher_tanh_scale)
         gap, lost = apart.tanh_().mul_((pair.student * pair.teacher).neg_().add_(1)), apart.new_zeros(())
     else:
         gap, lost = exact_difference(pair.student, pair.teacher)
@@ -97,8 +97,8 @@ def close_terms(p: Tensor, q: Tensor, r: Tensor, kl: Tensor) -> tuple[Tensor, Te
 def recentred_close_sums(
     part: Statistics, moved: Statistics, p_drop: Tensor, objective: Objective, features: Features
 ) -> tuple[Tensor, Tensor]:
-    gap, lost = exact_difference(part.peak, part.teacher_peak)
-    r, shrink = log_ratio_at(gap, lost, part.teacher_peak, moved, objective, features), p_drop.exp()
+    gap, lost = exact_difference(part.row_max, part.teacher_max)
+    r, shrink = log_ratio_at(gap, lost, part.teacher_max, moved, objective, features), p_drop.exp()
     excess, close_kl = close_terms(*sides(moved.student_sumexp, moved.teacher_sumexp, features), r, moved.kl)
     small, own, growth = r.abs() < SMALL, part.excess * shrink, r.expm1()
     excess += torch.where(small, own * (1 + growth), 0)
@@ -114,8 +114,8 @@ def kl_of(s: Statistics, features: Features) -> Tensor:
 
 def log_probabilities(pair: Pair, s: Statistics, objective: Objective) -> tuple[Tensor, Tensor]:
     return (
-        (pair.student - s.peak).mul_(objective.student_gain).sub_(s.student_sumexp.log()),
-        (pair.teacher - s.teacher_peak).mul_(objective.teacher_gain).sub_(s.teacher_sumexp.log()),
+        (pair.student - s.row_max).mul_(objective.student_scale).sub_(s.student_sumexp.log()),
+        (pair.teacher - s.teacher_max).mul_(objective.teacher_scale).sub_(s.teacher_sumexp.log()),
     )
 
 
@@ -173,9 +173,9 @@ def surplus_of(over_student: Tensor, pair: Pair, s: Statistics, objective: Objec
     sure, zero = s.student_sumexp < SURE_SUMEXP, over_student.new_zeros(())
     if not for_any_row(sure):
         return -over_student
-    at_peaks = log_mixture(log_total_ratio(s, features), zero + objective.beta_complement, zero + objective.beta)
-    is_peak = sure & (pair.student == s.peak) & (pair.teacher == s.teacher_peak)
-    return (torch.where(sure, at_peaks, 0) - over_student).masked_fill_(is_peak, 0)
+    at_maxima = log_mixture(log_total_ratio(s, features), zero + objective.beta_complement, zero + objective.beta)
+    is_max = sure & (pair.student == s.row_max) & (pair.teacher == s.teacher_max)
+    return (torch.where(sure, at_maxima, 0) - over_student).masked_fill_(is_max, 0)
 
 
 def with_mixture_sums(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Statistics:
@@ -195,8 +195,8 @@ def divergence_of(s: Statistics, objective: Objective, features: Features) -> Te
 
 
 def reverse_gradient(pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
-    log_p = (pair.student - s.peak).mul_(objective.student_gain)
-    log_ratio, kl = (s.teacher_peak - pair.teacher).mul_(objective.teacher_gain).add_(log_p), s.kl
+    log_p = (pair.student - s.row_max).mul_(objective.student_scale)
+    log_ratio, kl = (s.teacher_max - pair.teacher).mul_(objective.teacher_scale).add_(log_p), s.kl
     if may_be_close(s, features):
         r, close = exact_log_ratio(pair, s, objective, features), are_close(s, features)
         log_ratio = torch.where(close & (r.abs() < SMALL), r.neg_(), log_ratio)

@@ -49,12 +49,14 @@ def lowest(tensor: Tensor) -> float:
     return torch.finfo(tensor.dtype).min
 
 
-def squashed(logits: Tensor, squash: Any) -> Tensor:
-    return logits if squash is None else (logits * squash).tanh_()
+def capped(logits: Tensor, tanh_scale: Any) -> Tensor:
+    return logits if tanh_scale is None else (logits * tanh_scale).tanh_()
 
 
-def exponential(centred: Tensor, gain: Any) -> Tensor:
-    return centred.exp() if isinstance(gain, float) and gain == 1 else (centred * gain).exp_()
+def exponential(centred: Tensor, softmax_scale: Any) -> Tensor:
+    return (
+        centred.exp() if isinstance(softmax_scale, float) and softmax_scale == 1 else (centred * softmax_scale).exp_()
+    )
 
 
 class Tokens:
@@ -68,9 +70,9 @@ class Tokens:
             labels = labels if batch.first_class is None else labels - batch.first_class
             self.owned = self.counted & (labels >= 0) & (labels < classes)
             self.label = torch.where(self.owned, labels, 0)
-        self.gain = objective.gain
+        self.softmax_scale = objective.softmax_scale
         if batch.temperatures is not None:
-            self.gain = self.gain / torch.where(self.counted, batch.temperatures[rows, None], 1)
+            self.softmax_scale = self.softmax_scale / torch.where(self.counted, batch.temperatures[rows, None], 1)
         self.weight = 1.0 if batch.token_weights is None else batch.token_weights[rows, None]
         self.vocabulary = classes if batch.vocabulary is None else batch.vocabulary
 
@@ -83,9 +85,9 @@ class Slab:
             return None if tensor is None else tensor[index].to(dtype).flatten(0, -2)
 
         self.logits, self.probabilities = taken(batch.logits), taken(batch.probabilities)
-        self.u = squashed(self.logits, objective.squash)
+        self.u = capped(self.logits, objective.tanh_scale)
         teacher = taken(batch.teacher)
-        self.teacher: Any = None if teacher is None else squashed(teacher, objective.teacher_squash)
+        self.teacher: Any = None if teacher is None else capped(teacher, objective.teacher_tanh_scale)
         self.pair = Pair(self.u, self.teacher, self.logits, teacher)
         self.weights = None if batch.class_weights is None else batch.class_weights.to(dtype)
         self.first_class = batch.first_class
@@ -99,7 +101,7 @@ def row_sum(values: Tensor) -> Tensor:
 
 
 def softmax_sums(s: Statistics, slab: Slab, centred: Tensor, tokens: Tokens, features: Features) -> Statistics:
-    e = exponential(centred, tokens.gain)
+    e = exponential(centred, tokens.softmax_scale)
     if features.labels:
         e.scatter_(1, tokens.label, e.gather(1, tokens.label).masked_fill_(tokens.owned, 0))
         own = torch.where(tokens.owned, centred.gather(1, tokens.label), 0)
@@ -125,15 +127,15 @@ def softmax_sums(s: Statistics, slab: Slab, centred: Tensor, tokens: Tokens, fea
 
 
 def divergence_sums(s: Statistics, slab: Slab, centred: Tensor, objective: Objective, features: Features) -> Statistics:
-    teacher_peak = slab.teacher.amax(1, keepdim=True).clamp_(min=lowest(centred))
-    student, teacher = centred * objective.student_gain, (slab.teacher - teacher_peak).mul_(objective.teacher_gain)
+    teacher_max = slab.teacher.amax(1, keepdim=True).clamp_(min=lowest(centred))
+    student, teacher = centred * objective.student_scale, (slab.teacher - teacher_max).mul_(objective.teacher_scale)
     log_p, log_q = sides(student, teacher, features)
     log_ratio = log_p - log_q
     p, q = log_p.exp_(), log_q.exp_()  # and so `student` and `teacher` too
     kl = times(p, log_ratio)
     del log_ratio
     s = s._replace(
-        teacher_peak=teacher_peak, teacher_sumexp=row_sum(teacher), student_sumexp=row_sum(student), kl=row_sum(kl)
+        teacher_max=teacher_max, teacher_sumexp=row_sum(teacher), student_sumexp=row_sum(student), kl=row_sum(kl)
     )
     if features.mixture:
         s = s._replace(overlap=row_sum((p * q).sqrt_()))
@@ -157,25 +159,25 @@ def gather(
     if known is not None:
         return with_mixture_sums(slab.pair, known, objective, features)
     zero = slab.u.new_zeros(len(slab.u), 1)
-    s = Statistics(*[zero] * len(Statistics._fields))._replace(argmax=zero.long() + 2**30, maxval=zero - math.inf)
+    s = Statistics(*[zero] * len(Statistics._fields))._replace(argmax=zero.long() + 2**30, argmax_logit=zero - math.inf)
     if slab.u.shape[1] == 0:
-        return s._replace(peak=zero + lowest(zero), teacher_peak=zero + lowest(zero))
-    s = s._replace(peak=slab.u.amax(1, keepdim=True).clamp_(min=lowest(zero)))
-    centred = slab.u - s.peak
+        return s._replace(row_max=zero + lowest(zero), teacher_max=zero + lowest(zero))
+    s = s._replace(row_max=slab.u.amax(1, keepdim=True).clamp_(min=lowest(zero)))
+    centred = slab.u - s.row_max
     if features.argmax:
-        maxval, argmax = slab.logits.max(1, keepdim=True)
+        argmax_logit, argmax = slab.logits.max(1, keepdim=True)
         argmax = argmax if slab.first_class is None else argmax + slab.first_class
-        s = s._replace(maxval=torch.where(maxval.isnan(), math.inf, maxval), argmax=argmax)
+        s = s._replace(argmax_logit=torch.where(argmax_logit.isnan(), math.inf, argmax_logit), argmax=argmax)
     if slab.teacher is not None:
         s = divergence_sums(s, slab, centred, objective, features)
     return softmax_sums(s, slab, centred, tokens, features) if features.labels or features.soft else s
 
 
-def merged(parts: Statistics, gain: Any, objective: Objective, features: Features) -> Statistics:
+def merged(parts: Statistics, softmax_scale: Any, objective: Objective, features: Features) -> Statistics:
     """Of fields shaped [parts, tokens, 1]."""
-    peak = parts.peak.amax(0)
-    drop = (parts.peak - peak).clamp_(min=lowest(peak))
-    shrink = exponential(drop, gain)
+    row_max = parts.row_max.amax(0)
+    drop = (parts.row_max - row_max).clamp_(min=lowest(row_max))
+    shrink = exponential(drop, softmax_scale)
     moved = parts._replace(
         sumexp=parts.sumexp * shrink,
         moment=parts.moment * shrink + parts.sumexp * shrink * drop,
@@ -185,21 +187,26 @@ def merged(parts: Statistics, gain: Any, objective: Objective, features: Feature
         class_sum=parts.class_sum + parts.class_mass * drop,
     )
     if features.kl or features.mixture:
-        teacher_peak = parts.teacher_peak.amax(0)
-        drops = drop * objective.student_gain, (parts.teacher_peak - teacher_peak) * objective.teacher_gain
+        teacher_max = parts.teacher_max.amax(0)
+        drops = drop * objective.student_scale, (parts.teacher_max - teacher_max) * objective.teacher_scale
         moved = moved._replace(
-            teacher_peak=teacher_peak, student_sumexp=parts.student_sumexp * drops[0].exp(),
+            teacher_max=teacher_max, student_sumexp=parts.student_sumexp * drops[0].exp(),
             teacher_sumexp=parts.teacher_sumexp * drops[1].exp(),
             moment=parts.moment * drops[0].exp() + parts.student_sumexp * drops[0].exp() * drop,
         )  # fmt: skip
         (p_drop, q_drop), (p, _) = sides(*drops, features), sides(parts.student_sumexp, parts.teacher_sumexp, features)
-        moved = moved._replace(peak=peak, kl=times(p_drop.exp(), parts.kl + times(p, p_drop - q_drop)))
+        moved = moved._replace(row_max=row_max, kl=times(p_drop.exp(), parts.kl + times(p, p_drop - q_drop)))
         excess, close_kl = recentred_close_sums(parts, moved, p_drop, objective, features)
         moved = moved._replace(
             excess=excess, close_kl=close_kl, overlap=parts.overlap * (p_drop / 2 + q_drop / 2).exp()
         )
-    whole = Statistics(*[each.sum(0) if SUMS >> i & 1 else each for i, each in enumerate(moved)])._replace(peak=peak)
+    whole = Statistics(*[each.sum(0) if SUMS >> i & 1 else each for i, each in enumerate(moved)])._replace(
+        row_max=row_max
+    )
     if features.argmax:
-        maxval = parts.maxval.amax(0)
-        whole = whole._replace(maxval=maxval, argmax=torch.where(parts.maxval == maxval, parts.argmax, 2**30).amin(0))
+        argmax_logit = parts.argmax_logit.amax(0)
+        whole = whole._replace(
+            argmax_logit=argmax_logit,
+            argmax=torch.where(parts.argmax_logit == argmax_logit, parts.argmax, 2**30).amin(0),
+        )
     return whole

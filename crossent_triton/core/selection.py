@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.arguments import Batch, Upstream
 from .call import Call, accumulator_dtype
 from .plain.objective import coefficients, flattened, softmax_gradient, steepest_slope, totals
-from .plain.statistics import Tokens, load_records, squashed
+from .plain.statistics import Tokens, capped, load_records
 
 EVERY_ROW = slice(None)
 
@@ -42,14 +42,16 @@ def gathered(logits: Tensor, classes: Tensor, first_class: Any) -> Tensor:
 
 
 def scaled(logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call) -> tuple[Tensor, Tensor]:
-    """The `picked` and `log_sumexp` of `Scores`."""
+    """The `selected_centred` and `centred_lse` of `Scores`."""
     s, tokens = load_records(records, call.features), Tokens(batch, EVERY_ROW, 0, call.objective)
     # The label's comes from the record: a second tanh would differ from the first by more than a confident loss.
     centred = torch.where(
-        classes == batch.labels[:, None], s.target_sum, squashed(logits, call.objective.squash) - s.peak
+        classes == batch.labels[:, None], s.target_sum, capped(logits, call.objective.tanh_scale) - s.row_max
     )
-    picked = torch.where(classes >= 0, centred * tokens.gain, 0)
-    return picked, torch.where(tokens.counted, totals(s, tokens.gain, call.features).log_total, 0)[:, 0].contiguous()
+    selected_centred = torch.where(classes >= 0, centred * tokens.softmax_scale, 0)
+    return selected_centred, torch.where(tokens.counted, totals(s, tokens.softmax_scale, call.features).log_total, 0)[
+        :, 0
+    ].contiguous()
 
 
 def summed_by_class(classes: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,20 +66,22 @@ def summed_by_class(classes: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def gradient_entries(
-    logits: Tensor, classes: Tensor, dpicked: Tensor, records: Tensor, upstream: Upstream, batch: Batch, call: Call
+    logits: Tensor, classes: Tensor, dselected: Tensor, records: Tensor, upstream: Upstream, batch: Batch, call: Call
 ) -> Entries:
     objective, features = call.objective, call.features
     s, tokens = load_records(records, features), Tokens(batch, EVERY_ROW, 0, objective)
-    classes, dpicked, order = summed_by_class(classes, dpicked)
-    u = squashed(logits.gather(1, order), objective.squash)
+    classes, dselected, order = summed_by_class(classes, dselected)
+    u = capped(logits.gather(1, order), objective.tanh_scale)
     # The label's logit is its log-probability plus the log-sum-exp, and in those terms nothing cancels.
     is_label = (classes == batch.labels[:, None]) & (classes >= 0)
-    dlabel = torch.where(is_label, dpicked, 0).sum(1)
+    dlabel = torch.where(is_label, dselected, 0).sum(1)
     upstream = upstream._replace(dlog_probs=dlabel, dlse=dlabel if upstream.dlse is None else upstream.dlse + dlabel)
     k = coefficients(s, upstream, EVERY_ROW, tokens, objective, features)
-    values = softmax_gradient(u - s.peak, k, tokens.gain) + dpicked * steepest_slope(tokens.gain, objective.squash)
+    values = softmax_gradient(u - s.row_max, k, tokens.softmax_scale) + dselected * steepest_slope(
+        tokens.softmax_scale, objective.tanh_scale
+    )
     values = torch.where(is_label, k.at_label, values)
-    return Entries(classes, torch.where(classes >= 0, flattened(values, u, objective.squash), 0))
+    return Entries(classes, torch.where(classes >= 0, flattened(values, u, objective.tanh_scale), 0))
 
 
 def overwrite(matrix: Tensor, entries: Entries, first_class: Any) -> None:

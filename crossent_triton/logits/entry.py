@@ -1,4 +1,4 @@
-"""From the arguments of a function of logits to its results. This is the one place that picks a route.
+"""From the arguments of a function of logits to its results. This is the one place that chooses a route.
 
 | Route       | Passes | Taken                                                                                  |
 |-------------|--------|----------------------------------------------------------------------------------------|
@@ -41,10 +41,10 @@ def run(call: Call, operator: Operator, speculate: Speculate | None, by_pytorch:
         return operator.definition.forward(call, needed)[0]
     hooked = has_saved_tensor_hooks()
     if speculate is not None and needed == ONLY_THE_LOGITS and request.reduced and not (hooked or request.inplace):
-        return Scores(*Speculative.apply(speculate, operator, call, call.student.rows))
-    if request.inplace and (hooked or overlaps_itself(call.student.rows)):  # unsafe, or it could not be seen
+        return Scores(*Speculative.apply(speculate, operator, call, call.student.logits))
+    if request.inplace and (hooked or overlaps_itself(call.student.logits)):  # unsafe, or it could not be seen
         call = call._replace(request=request._replace(inplace=False))
-    return Scores(*Eager.apply(operator, call, needed, call.student.rows, call.targets.probabilities))
+    return Scores(*Eager.apply(operator, call, needed, call.student.logits, call.targets.probabilities))
 
 
 def classes_last(
@@ -111,5 +111,5 @@ def score(
         fused and request.process_group is None and rows.shape[-1] > SPECULATIVE_CLASSES and rows.numel() > 0
     )
     scores = run(call, two_step.OPERATOR, speculate_rows if may_speculate else None, by_pytorch)
-    scores = shaped(scores, shape, targets.picks, given, request)
+    scores = shaped(scores, shape, targets.selected, given, request)
     return scores if split is None else dtensor.assembled(scores, split)
