@@ -11,9 +11,12 @@ import pytest
 from compile_targets import GPUTarget, Launcher, compile_only, ct, torch, triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from crossent_triton.core.call import Call, Head, Scores, Targets
+from crossent_triton.core.call import Call, Scores, Targets
 from crossent_triton.core.options import check_options
-from crossent_triton.linear import operator, precision, tokens
+from crossent_triton.linear import planning
+from crossent_triton.linear.head import Head, with_dtypes
+from crossent_triton.linear.operator import planned_strategy
+from crossent_triton.linear.tokens import TakenTokens
 from tests.linear.plans import force
 
 SHAPES = [(4096, 128256), (2304, 256000), (2048, 128256), (896, 151936), (768, 50257), (640, 262144)]
@@ -105,18 +108,19 @@ def count_step(hidden: int, classes: int, budget: int | None, trains: bool) -> t
     """Launches, and the peak beyond the results and the one fp32 [N, H] buffer."""
     count, launches = 8192, Counter()
     Launcher.__call__ = lambda self, *arguments: launches.update([self.kernel.__name__])
-    tokens.Tokens.of = classmethod(lambda cls, call: cls(call, None, masked=False))
+    planning.take_tokens = lambda call: TakenTokens(count)  # meta tensors have no labels to read
     head = Head(*(torch.empty(rows, hidden, dtype=torch.bfloat16, device="meta") for rows in (count, classes)))
     labels, (objective, request) = (
         torch.empty(count, dtype=torch.int64, device="meta"),
         check_options(max_workspace_bytes=budget),
     )
-    call = Call(head, Targets(labels=labels), Head(), objective, precision.with_dtypes(request, head, Head()))
-    needed = (trains, trains, False, False, False, False)
-    with Allocations(*head[:2], labels) as seen:
-        scores, state = operator.forward(call, needed)
+    needs = ("hidden", "weight") if trains else ()
+    call = Call(head, Targets(labels=labels), None, objective, with_dtypes(request, head, None), needs)
+    with Allocations(head.hidden, head.weight, labels) as seen:
+        strategy = planned_strategy(call)
+        scores, saved = strategy.forward(call)
         if trains:
-            operator.backward(call, state, Scores(scores.loss), needed, True)
+            strategy.backward(call, saved, Scores(scores.loss))
     launches["library matmuls"] = seen.matmuls
     return launches, seen.peak - trains * (head.weight.nbytes + 3 * head.hidden.nbytes)
 

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 import crossent_triton as ct
 from crossent_triton.kernels.triton_internals import Launcher
-from crossent_triton.linear import fp8
+from crossent_triton.linear.backward import fp8
 
 
 def compile_only(target: GPUTarget, name: str | None = None) -> list[Any]:

@@ -84,7 +84,7 @@ def forget_derived() -> None:
     for name in [each for each in sys.modules if each.startswith(FAMILIES)]:
         del sys.modules[name]
     backend.kernels.cache_clear()
-    planner.choose_plan.cache_clear()
+    planner.choose.cache_clear()
     triton_internals.launchers.clear()
 
 

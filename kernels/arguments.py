@@ -12,7 +12,7 @@ from torch import Tensor
 # A torch.Tensor on the host, a pointer or a block of values inside a kernel.
 Array = Any
 # A Python number, or a 0-d tensor for one that the host does not know.
-Number = Any
+Number = Tensor | float
 # What "mean" divides by. None stands for the total weight of the counted tokens.
 Normalizer = Tensor | float | None
 # Takes the true upstream gradient, and redoes a speculative gradient that was made for another.
@@ -24,31 +24,31 @@ class Objective(NamedTuple):
 
     ignore_index: int = -100
     softmax_scale: Number = 1.0
-    tanh_scale: Number = None
-    smoothing: Number = None
-    z_loss: Number = None
+    tanh_scale: Number | None = None
+    smoothing: Number | None = None
+    z_loss: Number | None = None
     # A divergence has a softmax_scale of its own for each side. Beside it, the cross-entropy is off without a `target_weight`.
-    student_scale: Number = None
-    teacher_scale: Number = None
-    teacher_tanh_scale: Number = None
-    beta: Number = None  # only for a mixture: neither 0 nor 1
-    beta_complement: Number = None  # 1 - beta, which fp32 cannot work out from a beta near 1
-    target_weight: Number = None
-    normalizer: Number = None  # for the reduction, where it was not given as a tensor
+    student_scale: Number | None = None
+    teacher_scale: Number | None = None
+    teacher_tanh_scale: Number | None = None
+    beta: Number | None = None  # only for a mixture: neither 0 nor 1
+    beta_complement: Number | None = None  # 1 - beta, which fp32 cannot work out from a beta near 1
+    target_weight: Number | None = None
+    normalizer: Number | None = None  # for the reduction, where it was not given as a tensor
 
 
 class Batch(NamedTuple):
     """Rows of logits, and what they are scored against. All that has one value a token is contiguous."""
 
-    logits: Array = None  # [tokens, classes] or [outer, inner, classes]
-    labels: Array = None  # [tokens]
-    probabilities: Array = None  # shaped like the logits
-    teacher: Array = None  # logits, shaped like the logits
-    class_weights: Array = None  # [classes]
-    token_weights: Array = None  # [tokens]
-    temperatures: Array = None  # [tokens]
-    first_class: Number = None  # set when the logits are one part of a wider vocabulary
-    vocabulary: Number = None  # and this is its size
+    logits: Tensor | None = None  # [tokens, classes] or [outer, inner, classes]
+    labels: Tensor | None = None  # [tokens]
+    probabilities: Tensor | None = None  # shaped like the logits
+    teacher: Tensor | None = None  # logits, shaped like the logits
+    class_weights: Tensor | None = None  # [classes]
+    token_weights: Tensor | None = None  # [tokens]
+    temperatures: Tensor | None = None  # [tokens]
+    first_class: Tensor | int | None = None  # set when the logits are one part of a wider vocabulary
+    vocabulary: Tensor | int | None = None  # and this is its size
 
 
 class Statistics(NamedTuple):
@@ -58,83 +58,83 @@ class Statistics(NamedTuple):
     shared by the whole row costs no digits. A record in memory holds those pairs of fields that are in use.
     """
 
-    row_max: Array  # the highest u, or any other value from which no exponential overflows
-    sumexp: Array  # sum of exp(softmax_scale * c), without the label's: beside it, the rest of a confident row would be lost
-    weighted_mass: Array  # sum of w * q
-    class_mass: Array  # sum of w
-    teacher_max: Array
-    teacher_sumexp: Array
-    student_sumexp: Array  # at the divergence's softmax_scale, and of every class
+    row_max: Tensor  # the highest u, or any other value from which no exponential overflows
+    sumexp: Tensor  # sum of exp(softmax_scale * c), without the label's: beside it, the rest of a confident row would be lost
+    weighted_mass: Tensor  # sum of w * q
+    class_mass: Tensor  # sum of w
+    teacher_max: Tensor
+    teacher_sumexp: Tensor
+    student_sumexp: Tensor  # at the divergence's softmax_scale, and of every class
     # With p and q the exponentials of the two sides of KL(p || q). For a mixture, p is the teacher's.
-    kl: Array  # sum of p * log(p / q)
-    excess: Array  # sum of q - p. This and the next keep their digits where the sides are close
-    close_kl: Array  # `kl + excess`, of which no term is negative
-    overlap: Array  # sum of sqrt(p * q), which tells a mixture whether its sides are close
-    mean_surplus: Array  # this part's share of the student's mean of `divergence.mixture_terms`' surplus
-    student_to_mixture: Array  # this part's share of KL(student || mixture)
-    teacher_to_mixture: Array
-    target_sum: Array  # sum of q * c
-    target_mass: Array  # sum of q
-    weighted_sum: Array  # sum of w * q * c
-    class_sum: Array  # sum of w * c
-    moment: Array  # sum of exp(softmax_scale * c) * c
-    sumsq: Array  # sum of exp(softmax_scale * c) ** 2
-    argmax_logit: Array  # the logit at `argmax`, as given: a softcap can round two logits to one value
-    argmax: Array  # an integer
+    kl: Tensor  # sum of p * log(p / q)
+    excess: Tensor  # sum of q - p. This and the next keep their digits where the sides are close
+    close_kl: Tensor  # `kl + excess`, of which no term is negative
+    overlap: Tensor  # sum of sqrt(p * q), which tells a mixture whether its sides are close
+    mean_surplus: Tensor  # this part's share of the student's mean of `divergence.mixture_terms`' surplus
+    student_to_mixture: Tensor  # this part's share of KL(student || mixture)
+    teacher_to_mixture: Tensor
+    target_sum: Tensor  # sum of q * c
+    target_mass: Tensor  # sum of q
+    weighted_sum: Tensor  # sum of w * q * c
+    class_sum: Tensor  # sum of w * c
+    moment: Tensor  # sum of exp(softmax_scale * c) * c
+    sumsq: Tensor  # sum of exp(softmax_scale * c) ** 2
+    argmax_logit: Tensor  # the logit at `argmax`, as given: a softcap can round two logits to one value
+    argmax: Tensor  # an integer
 
 
 class Pair(NamedTuple):
     """Some classes of the two sides of a divergence: after any softcap, and as given."""
 
-    student: Array
-    teacher: Array
-    student_logits: Array
-    teacher_logits: Array
+    student: Tensor
+    teacher: Tensor
+    student_logits: Tensor
+    teacher_logits: Tensor
 
 
 class PerToken(NamedTuple):
     """The results that are wanted, each a contiguous [tokens]."""
 
-    loss: Array = None
-    share: Array = None  # of the denominator of "mean"
-    log_probs: Array = None
-    lse: Array = None
-    entropy: Array = None
-    argmax: Array = None
-    mean_logit: Array = None
-    log_sum_sq_probs: Array = None
+    loss: Tensor | None = None
+    share: Tensor | None = None  # of the denominator of "mean"
+    log_probs: Tensor | None = None
+    lse: Tensor | None = None
+    entropy: Tensor | None = None
+    argmax: Tensor | None = None
+    mean_logit: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
 
 
 class Upstream(NamedTuple):
     """The gradients that arrive at the results, each a contiguous [tokens] unless noted."""
 
-    dreduced: Array = None  # 0-d: at the sum of the losses over `denominator`
-    denominator: Array = None  # 0-d
-    dloss: Array = None
-    dlog_probs: Array = None
-    dlse: Array = None
-    dentropy: Array = None
+    dreduced: Tensor | None = None  # 0-d: at the sum of the losses over `denominator`
+    denominator: Tensor | None = None  # 0-d
+    dloss: Tensor | None = None
+    dlog_probs: Tensor | None = None
+    dlse: Tensor | None = None
+    dentropy: Tensor | None = None
 
 
 class Gradients(NamedTuple):
     """Where the gradients go, each shaped like the logits."""
 
-    logits: Array = None
-    probabilities: Array = None
+    logits: Tensor | None = None
+    probabilities: Tensor | None = None
 
 
 class Total(NamedTuple):
     """Where a reduced loss goes, and what it is divided by."""
 
-    loss: Array = None  # 0-d
-    denominator: Array = None  # 0-d, if it is wanted
-    normalizer: Number = None
+    loss: Tensor | None = None  # 0-d
+    denominator: Tensor | None = None  # 0-d, if it is wanted
+    normalizer: Number | None = None
 
 
 class Broadcast(NamedTuple):
     """A contiguous tensor whose element `(i % period) // repeat` belongs to element `i` of the logits."""
 
-    tensor: Array = None
+    tensor: Tensor | None = None
     period: int | None = None  # None if it has an element for each of the logits'
     repeat: int = 1
 
@@ -154,10 +154,10 @@ class Constant(str):
 class Fp8(NamedTuple):
     """A matrix in fp8, padded with zeros to multiples of 16, and the sums of what was rounded."""
 
-    as_is: Array = None
-    transposed: Array = None  # Hopper's fp8 matmul cannot transpose
-    row_sums: Array = None
-    column_sums: Array = None
+    as_is: Tensor | None = None
+    transposed: Tensor | None = None  # Hopper's fp8 matmul cannot transpose
+    row_sums: Tensor | None = None
+    column_sums: Tensor | None = None
 
 
 class Corrections(NamedTuple):
@@ -166,11 +166,11 @@ class Corrections(NamedTuple):
     Term k adds `coefficients[k] * operand[sources[k]]` to row `rows[k]`. Those are sorted, and may be past the last.
     """
 
-    row_unit: Array  # one a row, or 0-d
-    column_unit: Array
-    sums: Array
-    centre: Array
-    rows: Array
-    sources: Array
-    coefficients: Array
-    operand: Array
+    row_unit: Tensor  # one a row, or 0-d
+    column_unit: Tensor
+    sums: Tensor
+    centre: Tensor
+    rows: Tensor
+    sources: Tensor
+    coefficients: Tensor
+    operand: Tensor

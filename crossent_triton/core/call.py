@@ -1,6 +1,7 @@
-"""The records that pass from a public function to a route, and back."""
+"""The records that pass from a public function to the code that computes it, and back."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,11 @@ from torch import Tensor
 from ..kernels.arguments import Batch, Normalizer, Objective, PerToken, Total, Upstream
 from ..kernels.features import Features, features_of
 from .options import Request
+
+Tensors = Sequence[Tensor | None]
+# A record of the tensors that make up one model's logits: `Logits`, or a head. A call has the student's, and for a
+# divergence also the teacher's.
+Side = tuple[Tensor | None, ...]
 
 
 class TokenStats(NamedTuple):
@@ -20,39 +26,38 @@ class TokenStats(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """One side of a call: the student, or the teacher."""
+    """A side whose logits are given as they are."""
 
-    logits: Any = None
-
-
-class Head(NamedTuple):
-    """A side whose logits are `hidden @ weight.T + bias + adapter_hidden @ adapter_weight.T`."""
-
-    hidden: Any = None
-    weight: Any = None
-    bias: Any = None
-    adapter_hidden: Any = None
-    adapter_weight: Any = None
+    logits: Tensor  # [tokens, classes] or [outer, inner, classes]
 
 
 class Targets(NamedTuple):
-    """What the logits are scored against, with the tokens flattened. Only the first can have a gradient."""
+    """What the logits are scored against, with the tokens flattened. Only `probabilities` can have a gradient."""
 
-    probabilities: Any = None
-    labels: Any = None
-    class_weights: Any = None
-    token_weights: Any = None
-    temperatures: Any = None
-    selected: Any = None  # [tokens, P]: more classes whose logits are wanted, or -1
-    normalizer: Any = None
+    probabilities: Tensor | None = None
+    labels: Tensor | None = None
+    class_weights: Tensor | None = None
+    token_weights: Tensor | None = None
+    temperatures: Tensor | None = None
+    selected: Tensor | None = None  # [tokens, P]: more classes whose logits are wanted, or -1. See `selection.py`
+    normalizer: Tensor | None = None
 
 
-class Call(NamedTuple):
-    student: Any  # Logits or Head
+class Call[S: Side](NamedTuple):
+    """One call of a public function, with its arguments checked."""
+
+    student: S
     targets: Targets
-    teacher: Any
+    teacher: S | None
     objective: Objective
     request: Request
+    needs: tuple[str, ...] = ()  # the names of the tensors that need a gradient, which `Operator.run` fills in
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """All of them, always as many: None stands for each tensor of a teacher that is absent."""
+        teacher = (None,) * len(self.student) if self.teacher is None else self.teacher
+        return (*self.student, *self.targets, *teacher)
 
     @property
     def normalizer(self) -> Normalizer:
@@ -63,91 +68,147 @@ class Call(NamedTuple):
 
     @property
     def features(self) -> Features:
+        """Which statistics of a row the call needs."""
         targets, objective, request = self.targets, self.objective, self.request
+        # Beside a teacher, labels without a `target_weight` only say which tokens count.
+        scores_labels = request.divergence is None or objective.target_weight is not None
         return features_of(
-            targets.labels is not None and (request.divergence is None or objective.target_weight is not None),
-            targets.probabilities is not None, targets.class_weights is not None, objective.smoothing is not None,
-            request.entropy, request.argmax, request.mean_logit, request.log_sum_sq_probs, request.divergence,
-        )  # fmt: skip
+            labels=targets.labels is not None and scores_labels,
+            soft=targets.probabilities is not None,
+            weighted=targets.class_weights is not None,
+            smoothing=objective.smoothing is not None,
+            entropy=request.entropy,
+            argmax=request.argmax,
+            mean_logit=request.mean_logit,
+            sumsq=request.log_sum_sq_probs,
+            divergence=request.divergence,
+        )
 
 
 class Scores(NamedTuple):
     """What a call returns, with None for what was not asked for. Backward gets their gradients in the same record."""
 
-    loss: Any = None
-    log_probs: Any = None
-    logsumexp: Any = None
-    entropy: Any = None
-    selected_centred: Any = None  # the selected' scaled logits, less a constant of the row
-    centred_lse: Any = None  # less the same constant
-    argmax: Any = None
-    mean_logit: Any = None
-    log_sum_sq_probs: Any = None
+    loss: Tensor | None = None
+    log_probs: Tensor | None = None
+    logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+    # For selected classes: their scaled logits and the row's log-sum-exp, both less the row's scaled maximum. A
+    # log-probability is the difference of the two, which loses no digits to a large offset of the whole row.
+    selected_centred: Tensor | None = None
+    centred_lse: Tensor | None = None
+    argmax: Tensor | None = None
+    mean_logit: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
 
     @property
     def stats(self) -> TokenStats:
-        return TokenStats(self.log_probs, self.logsumexp, self.entropy, self.argmax)
+        return TokenStats(required(self.log_probs), required(self.logsumexp), self.entropy, self.argmax)
 
 
-def differentiable_fields(request: Request) -> range:
-    """Of `Scores`. Beside a loss, the statistics are detached."""
-    return range(1, Scores._fields.index("argmax")) if request.reduction is None else range(1)
+DIFFERENTIABLE_STATISTICS = ("log_probs", "logsumexp", "entropy", "selected_centred", "centred_lse")
+
+
+def required[Value](value: Value | None) -> Value:
+    """An optional field, at a place where the call's options guarantee that it is set."""
+    assert value is not None
+    return value
+
+
+def differentiable_scores(request: Request) -> tuple[str, ...]:
+    """The fields of `Scores` that have a gradient. Beside a loss, the statistics are detached."""
+    return DIFFERENTIABLE_STATISTICS if request.reduction is None else ("loss",)
 
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def batch_of(targets: Targets, logits: Any, teacher: Any, first_class: Any = None, vocabulary: Any = None) -> Batch:
+def batch_of(
+    targets: Targets,
+    logits: Tensor | None,
+    teacher_logits: Tensor | None,
+    first_class: Tensor | int | None = None,
+    vocabulary: Tensor | int | None = None,
+) -> Batch:
+    """The record in which the row maths takes logits and their targets."""
     return Batch(
-        logits, targets.labels, targets.probabilities, teacher, targets.class_weights, targets.token_weights,
-        targets.temperatures, first_class, vocabulary,
-    )  # fmt: skip
+        logits=logits,
+        labels=targets.labels,
+        probabilities=targets.probabilities,
+        teacher=teacher_logits,
+        class_weights=targets.class_weights,
+        token_weights=targets.token_weights,
+        temperatures=targets.temperatures,
+        first_class=first_class,
+        vocabulary=vocabulary,
+    )
 
 
 def new_results(like: Tensor, tokens: int, request: Request, loss: bool = True, share: bool = True) -> PerToken:
-    """`share` is false where the denominator is known without it."""
+    """Empty buffers for the results that `request` asks for, on the device of `like`.
+
+    `loss` and `share` are false where the reduction needs no buffer of the losses, or of the denominator's terms.
+    """
     dtype = accumulator_dtype(like)
     losses = like.new_empty(tokens, dtype=dtype) if loss and request.reduction is not None else None
     shares = like.new_empty(tokens, dtype=dtype) if share and request.reduction == "mean" else None
     if not request.stats:
-        return PerToken(losses, shares)
+        return PerToken(loss=losses, share=shares)
 
     def new(wanted: bool, dtype: torch.dtype = dtype) -> Tensor | None:
         return like.new_empty(tokens, dtype=dtype) if wanted else None
 
     return PerToken(
-        losses, shares, new(True), new(True), new(request.entropy), new(request.argmax, torch.int64),
-        new(request.mean_logit), new(request.log_sum_sq_probs),
-    )  # fmt: skip
+        loss=losses,
+        share=shares,
+        log_probs=new(True),
+        lse=new(True),
+        entropy=new(request.entropy),
+        argmax=new(request.argmax, torch.int64),
+        mean_logit=new(request.mean_logit),
+        log_sum_sq_probs=new(request.log_sum_sq_probs),
+    )
 
 
-def new_total(results: PerToken, call: Call, for_backward: bool) -> Total:
+def new_total(results: PerToken, call: Call[Side], for_backward: bool) -> Total:
+    """Empty buffers for a reduced loss and, if backward will divide by it, its denominator."""
     if not call.request.reduced:
         return Total()
-    return Total(results.loss.new_empty(()), results.loss.new_empty(()) if for_backward else None, call.normalizer)
+    losses = required(results.loss)
+    return Total(losses.new_empty(()), losses.new_empty(()) if for_backward else None, call.normalizer)
 
 
 def new_records(like: Tensor, features: Features, *tokens: int) -> Tensor:
-    """Integers, which a saved-tensor hook that stores half precision leaves alone."""
+    """An empty record of statistics for each token.
+
+    They are stored as integers, which a saved-tensor hook that stores half precision leaves alone.
+    """
     dtype = torch.int64 if like.dtype == torch.float64 else torch.int32
     return like.new_empty((*tokens, 2 * features.recorded_pairs), dtype=dtype)
 
 
-def scores_of(results: PerToken, loss: Tensor | None, selected_centred: Any = None, centred_lse: Any = None) -> Scores:
-    """`loss` is the reduced one, if any."""
+def scores_of(results: PerToken, reduced_loss: Tensor | None) -> Scores:
     return Scores(
-        results.loss if loss is None else loss, results.log_probs, results.lse, results.entropy, selected_centred, centred_lse,
-        results.argmax, results.mean_logit, results.log_sum_sq_probs,
-    )  # fmt: skip
+        loss=results.loss if reduced_loss is None else reduced_loss,
+        log_probs=results.log_probs,
+        logsumexp=results.lse,
+        entropy=results.entropy,
+        argmax=results.argmax,
+        mean_logit=results.mean_logit,
+        log_sum_sq_probs=results.log_sum_sq_probs,
+    )
 
 
 def upstream_of(dscores: Scores, denominator: Tensor | None, request: Request) -> Upstream:
+    """The gradients that autograd has sent, as the row maths takes them."""
+    if request.reduced:
+        return Upstream(dreduced=dscores.loss, denominator=denominator)
     if request.reduction is not None:
-        if request.reduced:
-            return Upstream(dscores.loss, denominator)
-        return Upstream(None, None, dscores.loss.contiguous())
-    # The two log-sum-exps differ by a constant.
-    dlse = [each for each in (dscores.logsumexp, dscores.centred_lse) if each is not None]
-    per_token = dscores.log_probs, sum(dlse[1:], dlse[0]) if dlse else None, dscores.entropy
-    return Upstream(None, None, None, *(None if each is None else each.contiguous() for each in per_token))
+        return Upstream(dloss=required(dscores.loss).contiguous())
+    # The two log-sum-exps differ by a constant, so their gradients add.
+    dlse = dscores.logsumexp
+    if dscores.centred_lse is not None:
+        dlse = dscores.centred_lse if dlse is None else dlse + dscores.centred_lse
+    arriving = dscores.log_probs, dlse, dscores.entropy
+    dlog_probs, dlse, dentropy = (None if each is None else each.contiguous() for each in arriving)
+    return Upstream(dlog_probs=dlog_probs, dlse=dlse, dentropy=dentropy)

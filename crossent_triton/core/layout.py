@@ -14,6 +14,16 @@ def token_count(rows: Tensor) -> int:
     return shape[0] if len(shape) == 2 else math.prod(shape[:-1])
 
 
+def sliced(tensor: Tensor, rows: slice) -> Tensor:
+    """`tensor[rows]`. Most steps are one tile, and skipping the views of all rows saves much of their host time."""
+    return tensor if rows.start == 0 and rows.stop == tensor.shape[0] else tensor[rows]
+
+
+def spans(stop: int, step: int, start: int = 0) -> list[slice]:
+    """Slices of at most `step` that cover the range from `start` to `stop`."""
+    return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
+
+
 def as_rows(tensor: Tensor) -> Tensor:
     """[..., width] as [tokens, width] or [outer, inner, width]. A view, unless two strides cannot describe it."""
     if tensor.dim() <= 2:

@@ -7,7 +7,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     max_workspace_bytes: int | None = None
     dtype: torch.dtype | None = None  # of the matmuls' operands
     teacher_dtype: torch.dtype | None = None
-    strategy: str | None = None  # chosen while tracing, where it fixes shapes before the labels are known
+    traced_strategy: str | None = None  # chosen while tracing, where it fixes shapes before the labels are known
 
     @property
     def reduced(self) -> bool:
@@ -98,7 +98,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def is_process_group(value: Any) -> bool:
+def is_process_group(value: object) -> "TypeGuard[torch.distributed.ProcessGroup]":
     return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 

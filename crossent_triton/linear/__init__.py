@@ -1,1 +1,32 @@
-"""The output layer and the loss together."""
+"""The output layer and the loss together, so that the logits of all tokens never have to exist in fp32.
+
+The logits are a matrix of tokens by classes. It is visited a rectangle, or *tile*, at a time. Forward reduces each
+tile to a few statistics a token, which give the loss. Backward makes the tile's gradient, and multiplies it by the head
+for the hidden states' gradient, and by the hidden states for the head's.
+
+A step of `linear_cross_entropy` in bf16 on an H100 goes this way:
+
+1. `entry.score_head` checks the arguments, and packs them into a `Call`.
+2. `Operator.run`, in `core/operators.py`, sees that PyTorch is in plain eager mode. It has `planning.make_plan` make
+   the `Plan`, once: which tokens count, the strategy, the route, and the tiles' sizes.
+3. `Eager.forward`, beside it, is the autograd function. It keeps the strategy, and so the plan, for backward.
+4. The strategy's `forward`, in `strategies/`, loops over chunks of tokens.
+5. The route's `statistics`, in `routes/`, gets a chunk's statistics from its hidden states and the head.
+6. `HeadKernels.matmul`, in `kernels/head/launch.py`, lays out the arguments of our matmul.
+7. `launch` starts it.
+
+Autograd then calls the same strategy's `backward`. That asks the route for each tile's gradient, and has `backward/`
+multiply it back. Under `torch.compile`, steps 2 and 3 give way to `traced.py`, and the rest is the same.
+
+Each question has one place, where each answer also says what it costs in bytes and seconds:
+
+| Question                                          | Place         | Answers today                             |
+|---------------------------------------------------|---------------|-------------------------------------------|
+| What passes from forward to backward?             | `strategies/` | The logits, the gradients, or neither     |
+| How are a tile's logits made?                     | `routes/`     | By our matmul, or by PyTorch's            |
+| How does a slice of the head become an operand?   | `operands.py` | As it is stored, or cast                  |
+| How is a tile's gradient multiplied back?         | `backward/`   | In the operands' dtype, or in fp8         |
+
+`planner.py` adds up those costs for a `Problem`, which is the call's shapes and nothing else, and chooses. `head.py`
+says what tensors a head has, and checks them.
+"""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from ..core.call import Head, Scores, TokenStats
+from ..core.call import Scores, TokenStats, required
 from .entry import score_head
+from .head import Head
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["Head", "Scores", "linear_cross_entropy", "linear_divergence", "linear_token_stats", "score_head"]
 
 
-class Keywords(TypedDict, total=False):
+class LinearKeywords(TypedDict, total=False):
     """Those of `linear_cross_entropy` that do not change the type of its result."""
 
     linear_bias: Tensor | None
@@ -43,15 +44,15 @@ class Keywords(TypedDict, total=False):
 @overload
 def linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[False] = ...,
-    **keywords: Unpack[Keywords]
+    **keywords: Unpack[LinearKeywords]
 ) -> Tensor: ...
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[True], **keywords: Unpack[Keywords]
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[True], **keywords: Unpack[LinearKeywords]
 ) -> tuple[Tensor, TokenStats]: ...
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: bool, **keywords: Unpack[Keywords]
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: bool, **keywords: Unpack[LinearKeywords]
 ) -> Tensor | tuple[Tensor, TokenStats]: ...
 # fmt: on
 def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords to be open-ended
@@ -64,7 +65,7 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
     reduction: str = "mean",
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
-    options: Any = None,
+    options: object = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
@@ -94,17 +95,31 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
     """
     check_pytorch_options(options)
     scores = score_head(
-        Head(input, linear_weight, linear_bias), target, weight=weight, reduction=str(reduction),
-        ignore_index=-100 if ignore_index is None else ignore_index, label_smoothing=label_smoothing,
-        logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, normalizer=normalizer, token_weight=token_weight,
-        shift=shift, vocab_size=vocab_size, logits_dtype=logits_dtype, backward_dtype=backward_dtype,
-        max_workspace_bytes=max_workspace_bytes, return_stats=return_stats, process_group=process_group,
+        Head(input, linear_weight, linear_bias),
+        target,
+        weight=weight,
+        reduction=str(reduction),
+        ignore_index=-100 if ignore_index is None else ignore_index,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        normalizer=normalizer,
+        token_weight=token_weight,
+        shift=shift,
+        vocab_size=vocab_size,
+        logits_dtype=logits_dtype,
+        backward_dtype=backward_dtype,
+        max_workspace_bytes=max_workspace_bytes,
+        return_stats=return_stats,
+        process_group=process_group,
         vocab_start=vocab_start,
-    )  # fmt: skip
-    return (scores.loss, scores.stats) if return_stats else scores.loss
+    )
+    loss = required(scores.loss)
+    return (loss, scores.stats) if return_stats else loss
 
 
-def check_pytorch_options(options: Any) -> None:
+def check_pytorch_options(options: object) -> None:
     if options is not None and not isinstance(options, getattr(torch.nn, "LinearCrossEntropyOptions", ())):
         raise TypeError(f"options must be None or a torch.nn.LinearCrossEntropyOptions, got {options!r}")
 
@@ -180,7 +195,7 @@ def linear_divergence(
 
     The heads may differ in hidden size and, given `vocab_size`, in padding. See `linear_cross_entropy`.
     """
-    return score_head(
+    scores = score_head(
         Head(input, linear_weight, linear_bias),
         target,
         Head(teacher_input, teacher_weight, teacher_bias),
@@ -198,4 +213,5 @@ def linear_divergence(
         max_workspace_bytes=max_workspace_bytes,
         process_group=process_group,
         vocab_start=vocab_start,
-    ).loss
+    )
+    return required(scores.loss)

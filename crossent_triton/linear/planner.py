@@ -1,117 +1,132 @@
-"""How to cut the logits into tiles: a pure function of shapes, dtypes, needed gradients and the budget."""
+"""Choosing a strategy and the tiles' sizes: a pure function of a `Problem` and a budget, with no tensor in sight.
+
+For each strategy and each height of tile, it takes the widest tile that fits, and then compares estimated times. The
+strategies, the routes and the ways of multiplying back each say what they cost.
+"""
 
 import bisect
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from ..kernels.tiling import ceil_div, ceil_power_of_2
-from .plans import SLICE_CLASSES, SMALLEST_CHUNK, STRATEGIES, Plan, Problem, Tile, matmuls, needs_any, padded
-from .roofline import estimated_seconds
-from .workspace import (
-    backpropagation_bytes,
-    backward_bytes,
-    forward_bytes,
-    held_bytes,
-    library_bytes,
-    operand_bytes,
-    workspace_bytes,
-)
+from . import costs
+from .problem import SMALLEST_SIDE, Problem, Schedule, Tile, ample_columns, padded
+from .routes import ColumnLimit
+from .strategies import GENERAL_STRATEGY, STRATEGIES, Strategy
 
 # The default budget has room for this many tokens' logits in half precision: enough for one tile at the matmul limit.
 DEFAULT_TOKENS = 8192
-# From this many tokens on, the default plan is always the same.
+# From this many tokens on, the default schedule is always the same, so that its memory stops growing.
 PLATEAU_TOKENS = 32768
-# By default, memory is saved for as long as that costs no more than this share of the estimated speed.
+# By default, memory is saved for as long as the estimated time stays within this multiple of the best.
 TOLERATED_SLOWDOWN = 1.02
-# But not less than this share of it, or this many bytes.
-WORTH_SAVING = (0.1, 2**26)
-# A tile that need not have whole rows gains nothing from more logits than this, once it has these many classes.
-AMPLE_LOGITS, AMPLE_CLASSES = 2**26, 16384
+# A saving is not worth any time unless it is this share of the memory, and this many bytes.
+SHARE_WORTH_SAVING, BYTES_WORTH_SAVING = 0.1, 2**26
+# Backward's tiles are a multiple of this many classes wide, wherever one such fits.
+BACKWARD_UNIT = 256
+
+
+def held_bytes(problem: Problem, strategy: type[Strategy], casts_once: bool) -> int:
+    """What lasts from forward to the end of backward."""
+    return costs.per_call_bytes(problem, casts_once) + strategy.held_bytes(problem)
+
+
+def workspace_bytes(problem: Problem, schedule: Schedule) -> int:
+    """An upper bound on what is allocated beyond the results and one fp32 [tokens, H] buffer."""
+    strategy, forward, backward, casts_once = schedule
+    a_tile = costs.operand_bytes(problem, forward, casts_once) + strategy.forward_bytes(problem, forward)
+    if backward is not None:
+        in_backward = costs.operand_bytes(problem, backward, casts_once) + strategy.backward_bytes(problem, backward)
+        a_tile = max(a_tile, in_backward)
+    return held_bytes(problem, strategy, casts_once) + a_tile
 
 
 def chunk_sizes(tokens: int, smallest: int) -> list[int]:
-    """From all the tokens down to the smallest, halving. Each divides them about evenly."""
+    """Heights for a tile, from all the tokens down to `smallest`, halving. Each divides the tokens about evenly."""
     sizes, limit = [max(tokens, 1)], ceil_power_of_2(tokens) // 2
     while limit >= smallest:
-        sizes.append(padded(ceil_div(tokens, ceil_div(tokens, limit)), min(limit, 128)))
+        chunks = ceil_div(tokens, limit)
+        sizes.append(padded(ceil_div(tokens, chunks), min(limit, 128)))
         limit //= 2
     return sizes
 
 
-def widest_tile(p: Problem, rows: int, most: int, unit: int, fits: Callable[[Tile], bool]) -> Tile:
-    """Or else the narrowest. Its width divides the classes about evenly."""
-    classes = max(p.classes, 1)
-    units = bisect.bisect(
-        range(1, ceil_div(min(most, classes), unit) + 1),
-        False,
-        key=lambda n: not fits(Tile(rows, min(n * unit, classes))),
-    )
-    return Tile(rows, min(padded(ceil_div(classes, ceil_div(classes, max(units, 1) * unit)), unit), classes))
+def widest_tile(problem: Problem, rows: int, limit: ColumnLimit, fits: Callable[[Tile], bool]) -> Tile:
+    """The widest tile of so many rows that fits, or the narrowest if none does. It divides the classes about evenly."""
+    classes, unit = max(problem.classes, 1), limit.unit
+    widths = range(unit, min(limit.most, classes) + unit, unit)
+    fitting = bisect.bisect(widths, False, key=lambda width: not fits(Tile(rows, min(width, classes))))
+    tiles_across = ceil_div(classes, max(fitting, 1) * unit)
+    return Tile(rows, min(padded(ceil_div(classes, tiles_across), unit), classes))
 
 
-def forward_tiles(p: Problem, strategy: str, casts_once: bool, room: float) -> list[Tile]:
-    whole = p.whole_rows or strategy != "recompute"
-    tiles = []
-    for rows in chunk_sizes(p.tokens, 8 if p.whole_rows else SMALLEST_CHUNK):
+def forward_tiles(problem: Problem, strategy: type[Strategy], casts_once: bool, room: float) -> list[Tile]:
+    """For each height, the widest tile that forward can make within `room` bytes."""
 
-        def fits(tile: Tile) -> bool:
-            return forward_bytes(p, strategy, casts_once, tile) <= room
-
-        if p.epilogue and p.cast and not casts_once:
-            tiles.append(widest_tile(p, rows, SLICE_CLASSES, 256, fits))
-        elif p.epilogue or whole:
-            tiles.append(Tile(rows, max(p.classes, 1)))
-        else:
-            tiles.append(widest_tile(p, rows, max(AMPLE_CLASSES, AMPLE_LOGITS // rows), SMALLEST_CHUNK, fits))
-    return tiles
-
-
-def backward_tiles(p: Problem, strategy: str, casts_once: bool, room: float) -> list[Tile]:
     def fits(tile: Tile) -> bool:
-        return backward_bytes(p, strategy, casts_once, tile) <= room
+        return costs.operand_bytes(problem, tile, casts_once) + strategy.forward_bytes(problem, tile) <= room
 
     tiles = []
-    for rows in chunk_sizes(p.tokens, SMALLEST_CHUNK):
-        stored = p.epilogue and strategy == "keep" and p.upstream != "entropy" and rows >= p.tokens
-        most = p.classes if stored or p.fp8 else max(AMPLE_CLASSES, AMPLE_LOGITS // rows)
-        tile = widest_tile(p, rows, most, 256, fits)
-        tiles.append(tile if fits(tile) else widest_tile(p, rows, 256, SMALLEST_CHUNK, fits))
+    # Where a tile can never be narrower than the vocabulary, only fewer rows make it small.
+    for rows in chunk_sizes(problem.tokens, 8 if problem.needs_whole_rows else SMALLEST_SIDE):
+        limit = problem.route.forward_columns(problem, rows, casts_once, strategy.needs_whole_rows)
+        tiles.append(Tile(rows, max(problem.classes, 1)) if limit is None else widest_tile(problem, rows, limit, fits))
     return tiles
 
 
-def possible_strategies(p: Problem) -> list[str]:
-    scales_rows = p.upstream in ("per_token", "log_probs") and not (p.trained or p.needs_bias)
-    possible = {"keep": p.may_keep and not p.teacher_hidden, "ahead": p.upstream == "scalar" or scales_rows}
-    return [name for name in STRATEGIES if name == "recompute" or (needs_any(p) and possible[name])]
+def backward_tiles(problem: Problem, strategy: type[Strategy], casts_once: bool, room: float) -> list[Tile]:
+    """For each height, the widest tile that backward can make within `room` bytes."""
+
+    def fits(tile: Tile) -> bool:
+        return costs.operand_bytes(problem, tile, casts_once) + strategy.backward_bytes(problem, tile) <= room
+
+    tiles = []
+    for rows in chunk_sizes(problem.tokens, SMALLEST_SIDE):
+        is_free = rows >= problem.tokens and strategy.backward_tiles_are_free(problem)
+        most = problem.classes if is_free or problem.backward.prefers_whole_rows else ample_columns(rows)
+        tile = widest_tile(problem, rows, ColumnLimit(most, BACKWARD_UNIT), fits)
+        if not fits(tile):
+            tile = widest_tile(problem, rows, ColumnLimit(BACKWARD_UNIT, SMALLEST_SIDE), fits)
+        tiles.append(tile)
+    return tiles
 
 
-def candidates(p: Problem, limit: float, strategies: list[str], most_rows: float) -> list[Plan]:
-    """For each strategy and height of tile, the widest that fits, whether or not any does."""
-    plans = []
+def may_cast_once(problem: Problem) -> bool:
+    """Only a trained head is ever cast whole: a step with a frozen one allocates nothing of the head's size."""
+    return problem.trained_width >= problem.width
+
+
+def candidates(
+    problem: Problem, budget: float, strategies: Sequence[type[Strategy]], most_rows: float = math.inf
+) -> list[Schedule]:
+    """Every pair of a forward and a backward tile of under `most_rows`, whether or not it is within the budget."""
+    schedules = []
     for strategy in strategies:
-        for casts_once in (False, True) if p.cast and p.trained >= p.hidden else (False,):  # never for a frozen head
-            way = p, strategy, casts_once
-            room = limit - held_bytes(*way)
-            forward = [tile for tile in forward_tiles(*way, room) if tile.rows < most_rows]
-            backward: list[Tile | None] = [None]
-            if needs_any(p) and (strategy != "ahead" or p.upstream == "log_probs"):
-                backward = [tile for tile in backward_tiles(*way, room) if tile.rows < most_rows]
-            plans += [Plan(strategy, first, second, casts_once) for first in forward for second in backward]
-    return plans
+        for casts_once in (False, True) if problem.cast_width and may_cast_once(problem) else (False,):
+            room = budget - held_bytes(problem, strategy, casts_once)
+            forward = [tile for tile in forward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
+            backward: Sequence[Tile | None] = [None]
+            if strategy.makes_tiles_in_backward(problem):
+                backward = [t for t in backward_tiles(problem, strategy, casts_once, room) if t.rows < most_rows]
+            schedules += [Schedule(strategy, first, second, casts_once) for first in forward for second in backward]
+    return schedules
 
 
-def default_budget(p: Problem) -> int:
-    """It does not grow with the number of tokens, but for the few numbers that each one needs."""
-    tile = Tile(DEFAULT_TOKENS, p.classes)
-    logits = tile.rows * padded(p.classes) * p.itemsize * 5 // 4
-    beside = operand_bytes(p, tile, False) + backpropagation_bytes(p, tile, True) + library_bytes(p, tile, False, False)
-    return held_bytes(p, "ahead", p.trained >= p.hidden) + logits + beside
+def default_budget(problem: Problem) -> int:
+    """Room for one tile of `DEFAULT_TOKENS` whole rows. It grows with the tokens only by a few numbers for each."""
+    tile = Tile(DEFAULT_TOKENS, problem.classes)
+    logits = tile.rows * padded(problem.classes) * problem.itemsize * 5 // 4
+    beside = costs.operand_bytes(problem, tile, casts_once=False) + costs.row_maths_bytes(problem, tile)
+    beside += problem.backward.workspace_bytes(problem, tile, has_factor=True)
+    bounded = [strategy for strategy in STRATEGIES if not strategy.holds_all_logits]
+    return logits + beside + max(held_bytes(problem, strategy, may_cast_once(problem)) for strategy in bounded)
 
 
 @functools.lru_cache(maxsize=4096)
-def least_workspace(p: Problem) -> int:
-    """Of "recompute", the one strategy that every call can take. Fewer tokens never need more."""
-    return min(workspace_bytes(p, plan) for plan in candidates(p, 0, ["recompute"], float("inf")))
+def least_workspace(problem: Problem) -> int:
+    """The smallest budget for which there is a schedule. Fewer tokens never need more."""
+    return min(workspace_bytes(problem, schedule) for schedule in candidates(problem, 0, [GENERAL_STRATEGY]))
 
 
 def check_budget(budget: int, least: int) -> None:
@@ -119,39 +134,43 @@ def check_budget(budget: int, least: int) -> None:
         raise ValueError(f"max_workspace_bytes is {budget}, but these shapes need at least {least}")
 
 
-def budget_for_ahead(p: Problem) -> int | None:
-    """From about which budget on "ahead" is chosen, if it ever is."""
-    budgets = [int(least_workspace(p) * 2 ** (step / 8)) for step in range(256)]
-    index = bisect.bisect(budgets, False, key=lambda budget: choose_plan(p, budget).strategy == "ahead")
-    return budgets[index] if index < len(budgets) else None
+def first_better_strategy(problem: Problem) -> tuple[type[Strategy], int] | None:
+    """The first strategy to displace the general one as the budget grows, and from about which budget on."""
+    budgets = [int(least_workspace(problem) * 2 ** (step / 8)) for step in range(256)]
+    index = bisect.bisect(budgets, False, key=lambda each: choose(problem, each).strategy is not GENERAL_STRATEGY)
+    return (choose(problem, budgets[index]).strategy, budgets[index]) if index < len(budgets) else None
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_plan(p: Problem, budget: int | None, strategy: str | None = None) -> Plan:
-    """The fastest plan within `budget`. Without one, the smallest that is nearly as fast as the default allows."""
-    strategies = [strategy] if strategy else possible_strategies(p)
-    if plateau := budget is None and p.tokens >= PLATEAU_TOKENS:
-        p, strategies = p._replace(tokens=PLATEAU_TOKENS, all_tokens=0), [name for name in strategies if name != "keep"]
-    limit = default_budget(p) if budget is None else budget
-    sizes = {
-        plan: workspace_bytes(p, plan)
-        for plan in candidates(p, limit, strategies, PLATEAU_TOKENS if plateau else float("inf"))
-    }
+def choose(problem: Problem, budget: int | None, strategy: type[Strategy] | None = None) -> Schedule:
+    """The fastest schedule within `budget`, of this `strategy` if one is given.
+
+    Without a budget it takes the fewest matmuls that fit the default one, and then the smallest schedule that is
+    nearly as fast as any.
+    """
+    strategies = [strategy] if strategy else [each for each in STRATEGIES if each.is_possible(problem)]
+    most_rows = math.inf
+    if budget is None and problem.tokens >= PLATEAU_TOKENS:
+        problem, most_rows = problem._replace(tokens=PLATEAU_TOKENS, all_tokens=0), PLATEAU_TOKENS
+        strategies = [each for each in strategies if not each.holds_all_logits]
+    limit = default_budget(problem) if budget is None else budget
+    sizes = {each: workspace_bytes(problem, each) for each in candidates(problem, limit, strategies, most_rows)}
     if budget is not None:
         check_budget(budget, min(sizes.values()))
-    plans = [plan for plan, size in sizes.items() if size <= limit]
-    if not plans:  # a strategy that was fixed for other shapes
-        plans = [min(sizes, key=sizes.__getitem__)]
+    schedules = [each for each, size in sizes.items() if size <= limit]
+    if not schedules:  # a strategy that was traced for other shapes
+        schedules = [min(sizes, key=sizes.__getitem__)]
     if budget is None:
-        fewest = min(matmuls(p, plan.strategy) for plan in plans)
-        plans = [plan for plan in plans if matmuls(p, plan.strategy) == fewest]
-    seconds = {plan: estimated_seconds(p, plan) for plan in plans}
+        fewest = min(each.strategy.matmuls(problem) for each in schedules)
+        schedules = [each for each in schedules if each.strategy.matmuls(problem) == fewest]
+
+    seconds = {each: each.strategy.seconds(problem, each) for each in schedules}
     slowest = min(seconds.values()) * (TOLERATED_SLOWDOWN if budget is None else 1)
-    least = min(sizes[plan] for plan in plans if seconds[plan] <= slowest)
-    most = least + max(WORTH_SAVING[0] * least, WORTH_SAVING[1])
-    return min((plan for plan in plans if sizes[plan] <= most), key=lambda plan: (seconds[plan], sizes[plan]))
+    least = min(sizes[each] for each in schedules if seconds[each] <= slowest)
+    most = least + max(SHARE_WORTH_SAVING * least, BYTES_WORTH_SAVING)
+    return min((each for each in schedules if sizes[each] <= most), key=lambda each: (seconds[each], sizes[each]))
 
 
 def rounded_up(tokens: int) -> int:
-    """By at most 3%. The count of tokens changes with every batch, and this lets their plans be cached."""
+    """A count of tokens, raised by at most 3%. It changes with every batch, and this lets schedules be cached."""
     return padded(tokens, max(ceil_power_of_2(tokens) // 64, 1))

@@ -1,25 +1,32 @@
-"""`binary_cross_entropy_with_logits`: the two-class form, for heads with very many independent labels.
-
-In its `Targets`, `token_weights` is `weight` and `class_weights` is `pos_weight`.
-"""
+"""`binary_cross_entropy_with_logits`: the two-class form, for heads with very many independent labels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import checks
 from ..core.backend import kernels, uses_kernels
-from ..core.call import Call, Logits, Scores, Targets
-from ..core.operators import Definition, Needed, Operator
+from ..core.call import Call, Scores, Targets, Tensors, accumulator_dtype, required
+from ..core.definition import Definition, Step, Traced
+from ..core.operators import Operator
 from ..core.options import settings_of
+from ..core.saving import savable
 from ..core.torch_internals import legacy_reduction
 from ..kernels.arguments import Broadcast, Gradients, Total, Upstream, Verify
 from ..parallel import dtensor
-from . import composite
-from .entry import NO_TEACHER, run
-from .speculative import latest_for
+from .composite import without_impossible_classes
+from .speculative import Speculative, guess_for, may_speculate
+
+
+class WeightedLogits(NamedTuple):
+    """The logits, and the two factors of their losses. Each factor broadcasts to the logits' shape."""
+
+    logits: Tensor
+    weight: Tensor | None
+    pos_weight: Tensor | None
 
 
 def binary_cross_entropy_with_logits(
@@ -46,14 +53,11 @@ def binary_cross_entropy_with_logits(
             if not broadcasts(factor.shape, input.shape):
                 raise ValueError(f"{name} of shape {list(factor.shape)} does not broadcast to {list(input.shape)}")
             fused = fused and not factor.requires_grad and factor.device == input.device
-    if fused := fused and not dtensor.any_among(input, target, weight, pos_weight):
+    fused = fused and not dtensor.any_among(input, target, weight, pos_weight)
+    if fused:
         input, target = input.contiguous(), target.contiguous()
-    targets = Targets(target, class_weights=pos_weight, token_weights=weight)
-    return run(Call(Logits(input), targets, NO_TEACHER, objective, request), OPERATOR, speculate, not fused).loss
-
-
-class State(NamedTuple):
-    pass
+    call = Call(WeightedLogits(input, weight, pos_weight), Targets(probabilities=target), None, objective, request)
+    return required((OPERATOR.run(call) if fused else by_pytorch(call)).loss)
 
 
 def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
@@ -75,53 +79,89 @@ def broadcast(factor: Tensor | None, shape: torch.Size) -> Broadcast:
     )
 
 
-def operands(call: Call) -> tuple[Any, ...]:
-    logits, targets = call.student.logits, call.targets
-    factors = broadcast(targets.token_weights, logits.shape), broadcast(targets.class_weights, logits.shape)
-    return logits.contiguous(), targets.probabilities.contiguous(), *factors
+def operands(call: Call[WeightedLogits]) -> tuple[Tensor, Tensor, Broadcast, Broadcast]:
+    """The logits, the target and both factors, as the kernel reads them."""
+    logits, weight, pos_weight = call.student
+    target = required(call.targets.probabilities)
+    factors = broadcast(weight, logits.shape), broadcast(pos_weight, logits.shape)
+    return logits.contiguous(), target.contiguous(), *factors
 
 
-def divisor(call: Call) -> float:
+def divisor(call: Call[WeightedLogits]) -> float:
     return float(call.student.logits.numel()) if call.request.reduction == "mean" else 1.0
 
 
-def new_scores(call: Call, needed: Needed = ()) -> tuple[Scores, State]:
+def new_loss(call: Call[WeightedLogits]) -> Tensor:
     logits = call.student.logits
-    return Scores(logits.new_empty(() if call.request.reduced else logits.shape, dtype=torch.float32)), State()
+    return logits.new_empty(() if call.request.reduced else logits.shape, dtype=torch.float32)
 
 
-def new_gradients(call: Call, needed: Needed) -> Gradients:
-    tensors = zip((call.student.logits, call.targets.probabilities), needed, strict=True)
-    return Gradients(*[each.new_empty(each.shape) if need else None for each, need in tensors])
+def new_gradients(call: Call[WeightedLogits]) -> Gradients:
+    tensors = {"logits": call.student.logits, "probabilities": required(call.targets.probabilities)}
+    return Gradients(**{name: tensors[name].new_empty(tensors[name].shape) for name in call.needs})
 
 
-def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
-    scores, state = new_scores(call)
-    if call.request.reduced:
-        kernels("binary").element_pass(*operands(call), total=Total(scores.loss, None, divisor(call)))
-    else:
-        kernels("binary").element_pass(*operands(call), losses=scores.loss)
-    return scores, state
+class BinaryTwoStep(Step[WeightedLogits]):
+    """The loss in forward and the gradient in backward. Each element stands alone, so nothing needs saving."""
+
+    def forward(self, call: Call[WeightedLogits]) -> tuple[Scores, Tensors]:
+        loss = new_loss(call)
+        if call.request.reduced:
+            kernels("binary").element_pass(*operands(call), total=Total(loss, None, divisor(call)))
+        else:
+            kernels("binary").element_pass(*operands(call), losses=loss)
+        return Scores(loss), ()
+
+    def backward(self, call: Call[WeightedLogits], saved: Tensors, dscores: Scores) -> Gradients:
+        gradients, dloss = new_gradients(call), required(dscores.loss)
+        if any(dloss.stride()):
+            upstream = Upstream(dloss=dloss.contiguous())
+        else:  # one number, even if it was expanded
+            upstream = Upstream(dreduced=dloss.as_strided((), ()) / divisor(call))
+        kernels("binary").element_pass(*operands(call), upstream=upstream, gradients=gradients)
+        return gradients
 
 
-def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: bool) -> Gradients:
-    gradients = new_gradients(call, needed)
-    if any(dscores.loss.stride()):
-        upstream = Upstream(dloss=dscores.loss.contiguous())
-    else:  # one number, even if it was expanded
-        upstream = Upstream(dscores.loss.as_strided((), ()) / divisor(call))
-    kernels("binary").element_pass(*operands(call), upstream=upstream, gradients=gradients)
-    return gradients
+def speculate_elements(call: Call[WeightedLogits]) -> tuple[Scores, Tensor, Verify]:
+    loss, gradients = new_loss(call), new_gradients(call)
+    total, guess = Total(loss, None, divisor(call)), guess_for(loss.device, "binary")
+    verify = kernels("binary").element_pass(*operands(call), total=total, gradients=gradients, latest=guess)
+    return Scores(loss), required(gradients.logits), verify
 
 
-def speculate(call: Call) -> tuple[Scores, Tensor, Verify]:
-    (scores, _), gradients = new_scores(call), new_gradients(call, (True, False))
-    total, latest = Total(scores.loss, None, divisor(call)), latest_for(scores.loss.device, "binary")
-    return (
-        scores,
-        gradients.logits,
-        kernels("binary").element_pass(*operands(call), total=total, gradients=gradients, latest=latest),
+def by_pytorch(call: Call[WeightedLogits]) -> Scores:
+    """PyTorch's own function, in fp32 or wider. It serves where there are no kernels, and for second derivatives."""
+    logits, *factors, target = savable((*call.student, call.targets.probabilities))
+    logits, target = required(logits), required(target)
+    dtype = torch.promote_types(accumulator_dtype(logits), target.dtype)
+    weight, pos_weight = (None if each is None else each.to(dtype) for each in factors)
+    logits = without_impossible_classes(logits.to(dtype), target)
+    reduction = required(call.request.reduction)
+    loss = F.binary_cross_entropy_with_logits(
+        logits, target.to(dtype), weight, reduction=reduction, pos_weight=pos_weight
     )
+    return Scores(loss)
 
 
-OPERATOR = Operator(Definition("binary", Logits, State, forward, backward, new_scores, new_gradients, composite.binary))
+def choose_step(call: Call[WeightedLogits]) -> Step[WeightedLogits]:
+    return Speculative(speculate_elements) if may_speculate(call) else TWO_STEP
+
+
+TWO_STEP = BinaryTwoStep()
+OPERATOR = Operator(
+    Definition(
+        name="binary",
+        side=WeightedLogits,
+        differentiable=Gradients._fields,
+        plan=choose_step,
+        composite=by_pytorch,
+        traced=Traced(
+            saved=(),
+            forward=TWO_STEP.forward,
+            backward=TWO_STEP.backward,
+            fake_forward=lambda call: (Scores(new_loss(call)), ()),
+            fake_backward=new_gradients,
+            serialise=lambda step, call, saved: saved,
+        ),
+    )
+)

@@ -45,7 +45,7 @@ class Scaled(NamedTuple):
         return logsumexp if self.offset is None else logsumexp + self.offset.view(logsumexp.shape)
 
 
-def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Scaled:
+def scaled_logits(call: Call[Logits], counted: Tensor | None, finite: bool) -> Scaled:
     objective, z, softmax_scale = call.objective, call.student.logits, call.objective.softmax_scale
     z = z.to(accumulator_dtype(z))
     if counted is not None and not finite:
@@ -62,7 +62,7 @@ def scaled_logits(call: Call, counted: Tensor | None, finite: bool) -> Scaled:
     return Scaled((z - row_max) * softmax_scale, row_max * softmax_scale)
 
 
-def loss_of(scaled: Scaled, counted: Tensor | None, call: Call) -> Tensor:
+def loss_of(scaled: Scaled, counted: Tensor | None, call: Call[Logits]) -> Tensor:
     z = scaled.logits
     targets, objective, reduction = call.targets, call.objective, str(call.request.reduction)
     weight = None if targets.class_weights is None else targets.class_weights.to(z.dtype)
@@ -104,7 +104,7 @@ def loss_of(scaled: Scaled, counted: Tensor | None, call: Call) -> Tensor:
     return losses.sum() / (counted if weight is None else weight[targets.labels * counted] * counted).sum()
 
 
-def statistics_of(scaled: Scaled, counted: Tensor | None, finite: bool, call: Call) -> Any:
+def statistics_of(scaled: Scaled, counted: Tensor | None, finite: bool, call: Call[Logits]) -> Any:
     """`finite` is a hope that spares the guards. Where it proves false, the result is None."""
     z = scaled.logits
     targets, request, shape = call.targets, call.request, (*z.shape[:-1], 1)
@@ -143,7 +143,7 @@ def statistics_of(scaled: Scaled, counted: Tensor | None, finite: bool, call: Ca
     return scores
 
 
-def for_autograd(call: Call) -> Call:
+def for_autograd(call: Call[Logits]) -> Call[Logits]:
     """With tensors that PyTorch's operators can save, and labels in which `ignore_index` does not wrap around."""
     targets = Targets(*savable(call.targets))
     if targets.labels is not None:
@@ -151,7 +151,7 @@ def for_autograd(call: Call) -> Call:
     return call._replace(student=Logits(*savable(call.student)), targets=targets)
 
 
-def score(call: Call) -> Scores:
+def score(call: Call[Logits]) -> Scores:
     call = for_autograd(call)
     targets, request, rows = call.targets, call.request, call.student.logits
     if request.process_group is not None or request.divergence is not None:
@@ -171,16 +171,3 @@ def score(call: Call) -> Scores:
     constant = scaled._replace(logits=scaled.logits.detach())
     stats = statistics_of(constant, counted, False, call) if request.stats else Scores()
     return stats._replace(loss=loss_of(scaled, counted, call))
-
-
-def binary(call: Call) -> Scores:
-    call = for_autograd(call)
-    logits, targets = call.student.logits, call.targets
-    dtype = torch.promote_types(accumulator_dtype(logits), targets.probabilities.dtype)
-    logits = without_impossible_classes(logits.to(dtype), targets.probabilities)
-    target, weight, pos_weight = (
-        None if each is None else each.to(dtype)
-        for each in (targets.probabilities, targets.token_weights, targets.class_weights)
-    )
-    reduction = str(call.request.reduction)
-    return Scores(F.binary_cross_entropy_with_logits(logits, target, weight, None, None, reduction, pos_weight))  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from ..core.call import TokenStats
+from ..core.call import TokenStats, required
 from ..core.targets import Given
 from ..core.torch_internals import legacy_reduction
 from .entry import score
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Keywords(TypedDict, total=False):
+class CrossEntropyKeywords(TypedDict, total=False):
     """Those of `cross_entropy` that do not change the type of its result."""
 
     logit_scale: float
@@ -33,19 +33,19 @@ class Keywords(TypedDict, total=False):
 def cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = ..., size_average: bool | None = ...,
     ignore_index: int = ..., reduce: bool | None = ..., reduction: str = ..., label_smoothing: float = ...,
-    *, return_stats: Literal[False] = ..., **keywords: Unpack[Keywords],
+    *, return_stats: Literal[False] = ..., **keywords: Unpack[CrossEntropyKeywords],
 ) -> Tensor: ...
 @overload
 def cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = ..., size_average: bool | None = ...,
     ignore_index: int = ..., reduce: bool | None = ..., reduction: str = ..., label_smoothing: float = ...,
-    *, return_stats: Literal[True], **keywords: Unpack[Keywords],
+    *, return_stats: Literal[True], **keywords: Unpack[CrossEntropyKeywords],
 ) -> tuple[Tensor, TokenStats]: ...
 @overload
 def cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = ..., size_average: bool | None = ...,
     ignore_index: int = ..., reduce: bool | None = ..., reduction: str = ..., label_smoothing: float = ...,
-    *, return_stats: bool, **keywords: Unpack[Keywords],
+    *, return_stats: bool, **keywords: Unpack[CrossEntropyKeywords],
 ) -> Tensor | tuple[Tensor, TokenStats]: ...
 # fmt: on
 def cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords to be open-ended
@@ -84,13 +84,14 @@ def cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords t
     """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
-    options = {
+    options: dict[str, object] = {
         "reduction": reduction, "ignore_index": ignore_index, "label_smoothing": label_smoothing,
         "logit_scale": logit_scale, "softcap": softcap, "z_loss": z_loss, "normalizer": normalizer, "inplace": inplace,
         "return_stats": return_stats, "process_group": process_group, "vocab_start": vocab_start,
     }  # fmt: skip
     scores = score("input", input, None, 1, Given(target, weight, token_weight), options)
-    return (scores.loss, scores.stats) if return_stats else scores.loss
+    loss = required(scores.loss)
+    return (loss, scores.stats) if return_stats else loss
 
 
 def token_stats(
@@ -118,7 +119,7 @@ def token_stats(
         support: `[..., S]` classes, padded with -1, over which alone `log_probs` is normalised.
             A single target counts as one of them.
     """
-    options = {
+    options: dict[str, object] = {
         "statistics_only": True, "temperature": temperature, "logit_scale": logit_scale, "softcap": softcap,
         "ignore_index": ignore_index, "entropy": entropy, "argmax": argmax, "process_group": process_group,
         "vocab_start": vocab_start,
@@ -154,9 +155,9 @@ def divergence(
     """
     if teacher_logits is None:
         raise TypeError("teacher_logits must be a tensor, got None")
-    options = {
+    options: dict[str, object] = {
         "beta": beta, "temperature": temperature, "reduction": reduction, "normalizer": normalizer,
         "target_weight": target_weight, "logit_scale": logit_scale, "softcap": softcap,
         "teacher_logit_scale": teacher_logit_scale, "teacher_softcap": teacher_softcap,
     }  # fmt: skip
-    return score("logits", logits, teacher_logits, -1, Given(target, mask=mask), options).loss
+    return required(score("logits", logits, teacher_logits, -1, Given(target, mask=mask), options).loss)

@@ -1,78 +1,74 @@
-"""The gradient written in forward, for the upstream gradient last seen: two passes instead of three.
+"""The gradient written in forward, for the upstream gradient last seen: two passes over memory instead of three.
 
-The upstream gradient is rarely 1, but it rarely changes. Backward compares it with the guess on the device,
-and makes the gradient again if they differ. All of that is on the device, so a CUDA graph can replay it.
-`kernels/speculation.py` is the other half.
+The upstream gradient is rarely 1, but it rarely changes. Backward compares it with the guess, and makes the gradient
+again if they differ. All of that happens on the device, so a CUDA graph can replay it. `kernels/speculation.py` is
+the device's half.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
-from ..core import saving
-from ..core.backend import kernels
-from ..core.call import Call, Scores, batch_of, new_records, new_results, scores_of
+from ..core.call import Call, Logits, Scores, Side, Tensors, new_results, required, scores_of
 from ..core.checks import check_values
+from ..core.definition import Step
 from ..core.layout import gradient_like, token_count
-from ..core.operators import Flat, Operator, differentiable_outputs
-from ..core.torch_internals import is_plain_eager
-from ..kernels.arguments import Verify
-from ..kernels.features import mixing
+from ..core.torch_internals import has_saved_tensor_hooks
+from ..kernels.arguments import Gradients, Verify
+from .passes import statistics_and_gradient
+from .two_step import whole_batch
 
-Speculate = Callable[[Call], tuple[Scores, Tensor, Verify]]
-ONLY_THE_LOGITS = (True, False)
 # By device and kind of loss, so that a model's different heads do not spoil each other's guess.
-latest_upstream: dict[tuple[Any, ...], Tensor] = {}
+latest_upstream: dict[Hashable, Tensor] = {}
 
 
-def latest_for(device: torch.device, *kind: Any) -> Tensor:
-    if (latest := latest_upstream.get((device, kind))) is None:
-        latest = latest_upstream[device, kind] = torch.ones(2, dtype=torch.float32, device=device)
-    return latest
+def guess_for(device: torch.device, *kind: Hashable) -> Tensor:
+    """The tensor in which the kernels keep the latest upstream gradient of this kind of loss. It starts at 1."""
+    if (guess := latest_upstream.get((device, kind))) is None:
+        guess = latest_upstream[device, kind] = torch.ones(2, dtype=torch.float32, device=device)
+    return guess
 
 
-def speculate_rows(call: Call) -> tuple[Scores, Tensor, Verify]:
-    rows, targets, objective, features = call.student.logits, call.targets, call.objective, call.features
-    classes, tokens, normalizer, known = rows.shape[-1], token_count(rows), call.normalizer, None
-    check_values(targets, classes, objective.ignore_index)
-    batch, launches = batch_of(targets, rows, call.teacher.logits), kernels()
-    if normalizer is None and targets.labels is None:
+def may_speculate(call: Call[Side]) -> bool:
+    """Whether one number arrives in backward, and only the logits need a gradient.
+
+    Saved-tensor hooks rule it out: they are there to save memory, and could not free the gradient that we hold.
+    """
+    return call.needs == ("logits",) and call.request.reduced and not has_saved_tensor_hooks()
+
+
+class Speculative[S: Side](Step[S]):
+    """`speculate` returns the results, the gradient for its guess, and the function that corrects that gradient."""
+
+    def __init__(self, speculate: Callable[[Call[S]], tuple[Scores, Tensor, Verify]]) -> None:
+        self.speculate = speculate
+        self.unverified: tuple[Tensor, Verify] | None = None
+
+    def forward(self, call: Call[S]) -> tuple[Scores, Tensors]:
+        scores, gradient, verify = self.speculate(call)
+        self.unverified = gradient, verify
+        return scores, ()
+
+    def backward(self, call: Call[S], saved: Tensors, dscores: Scores) -> Gradients:
+        if self.unverified is None:  # a second backward, and the first has given the gradient away
+            self.forward(call)
+        gradient, verify = required(self.unverified)
+        self.release()  # autograd takes over a buffer without a copy only if nothing else refers to it
+        verify(required(dscores.loss))
+        return Gradients(logits=gradient)
+
+    def release(self) -> None:
+        self.unverified = None
+
+
+def speculate_rows(call: Call[Logits]) -> tuple[Scores, Tensor, Verify]:
+    logits, normalizer = call.student.logits, call.normalizer
+    classes, tokens = logits.shape[-1], token_count(logits)
+    check_values(call.targets, classes, call.objective.ignore_index)
+    if normalizer is None and call.targets.labels is None:  # every token counts
         normalizer = float(tokens)
-    if features.mixture:
-        known = new_records(rows, features, tokens)
-        launches.row_pass(batch, objective, features, records=known)
-        features = mixing(features)
-    latest, gradient = latest_for(rows.device, classes, call.request.divergence), gradient_like(rows, True)
-    results = new_results(rows, tokens, call.request, False, False)
-    loss, verify = launches.speculate(batch, objective, features, latest, normalizer, gradient, known, None, results)
+    guess, gradient = guess_for(logits.device, classes, call.request.divergence), gradient_like(logits, True)
+    results = new_results(logits, tokens, call.request, loss=False, share=False)
+    loss, verify = statistics_and_gradient(whole_batch(call), call, guess, normalizer, gradient, None, results)
     return scores_of(results, loss), gradient, verify
-
-
-class Speculative(torch.autograd.Function):
-    """A scalar loss, of logits that alone need a gradient. `operator` is the same loss in two steps."""
-
-    @staticmethod
-    def forward(ctx: Any, speculate: Speculate, operator: Operator, call: Call, logits: Tensor) -> Flat:
-        scores, *ctx.unverified = speculate(call)
-        ctx.speculate, ctx.operator, ctx.objective, ctx.request = speculate, operator, call.objective, call.request
-        saving.save(ctx, (*call.student, *call.targets, *call.teacher))
-        return differentiable_outputs(ctx, scores, call.request)
-
-    @staticmethod
-    def backward(ctx: Any, dloss: Tensor | None, *detached: None) -> Flat:
-        # Autograd takes over a buffer without a copy only if nothing else refers to it.
-        tensors, unverified, ctx.unverified = saving.restore(ctx), ctx.unverified, None
-        if dloss is None:
-            return None, None, None, None
-        ordinary = not torch.is_grad_enabled() and is_plain_eager((dloss,))
-        if unverified is None or not ordinary:
-            call = ctx.operator.call_of(tensors, ctx.objective, ctx.request)
-            if not ordinary:
-                state = ctx.operator.definition.state()
-                return None, None, None, ctx.operator.gradients(call, state, Scores(dloss), ONLY_THE_LOGITS, False)[0]
-            _, *unverified = ctx.speculate(call)  # a second backward
-        gradient, verify = unverified
-        verify(dloss)
-        return None, None, None, gradient

@@ -1,8 +1,9 @@
-"""Statistics in forward, gradient in backward: three passes, and right in every mode of PyTorch."""
+"""Statistics in forward, gradient in backward: three passes over memory, and right in every mode of PyTorch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..core import selection
 from ..core.backend import backend_for
@@ -10,140 +11,135 @@ from ..core.call import (
     Call,
     Logits,
     Scores,
+    Tensors,
     accumulator_dtype,
     batch_of,
     new_records,
     new_results,
     new_total,
+    required,
     scores_of,
     upstream_of,
 )
 from ..core.checks import check_values
+from ..core.definition import Step, Traced
 from ..core.layout import gradient_like, token_count
-from ..core.operators import Definition, Needed, Operator
-from ..kernels.arguments import Gradients, PerToken
-from ..kernels.features import mixing
+from ..kernels.arguments import Batch, Gradients
 from ..kernels.tiling import NARROW_CLASSES
 from ..parallel import shards
-from . import composite
-
-NO_RESULTS = PerToken()
+from .passes import row_statistics
 
 
-class State(NamedTuple):
-    denominator: Any = None
-    records: Any = None
-    first_class: Any = None
-    vocabulary: Any = None
-    selected_logits: Any = None
+class SavedStatistics(NamedTuple):
+    denominator: Tensor | None = None
+    records: Tensor | None = None
+    # Of a vocabulary shard, as 0-d tensors:
+    first_class: Tensor | None = None
+    vocabulary: Tensor | None = None
+    selected_logits: Tensor | None = None
 
 
-def has_records(call: Call, needed: Needed) -> bool:
-    """For narrow rows, gathering the statistics again moves fewer bytes than saving them."""
+def saves_records(call: Call[Logits]) -> bool:
+    """For narrow rows, backward gathers the statistics again, which moves fewer bytes than saving them."""
     request = call.request
     if request.process_group is not None or request.divergence == "mixture" or call.targets.selected is not None:
         return True
-    return call.student.logits.shape[-1] > NARROW_CLASSES and True in needed
+    return call.student.logits.shape[-1] > NARROW_CLASSES and len(call.needs) > 0
 
 
-def sharded_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
-    rows, features, tokens = call.student.logits, call.features, token_count(call.student.logits)
-    shard = shards.locate(call, rows.shape[-1], tokens, rows, wait=False)
-    first_class, vocabulary = shard.first_class.clone(), shard.vocabulary
-    check_values(call.targets, vocabulary, call.objective.ignore_index)
-    batch, backend = batch_of(call.targets, rows, call.teacher.logits, first_class, vocabulary), backend_for(rows)
-    results, known = new_results(rows, tokens, call.request, share=call.normalizer is None), None
-    for sweep in (features, mixing(features)) if features.mixture else (features,):
-        records, last = new_records(rows, features, tokens), sweep.mixing or not sweep.mixture
-        backend.row_pass(batch, call.objective, sweep, known=known, records=records)
-        shards.complete(records, batch, call, sweep, known, results if last else None)
-        known = records
-    total = new_total(results, call, True)
-    if total.loss is not None:
-        backend.reduce(total, results)
-    return with_selected(
-        call, scores_of(results, total.loss), State(total.denominator, records, first_class, vocabulary)
-    )
+def saves_denominator(call: Call[Logits]) -> bool:
+    return len(call.needs) > 0 or call.request.process_group is not None
 
 
-def with_selected(call: Call, scores: Scores, state: State) -> tuple[Scores, State]:
-    if (classes := call.targets.selected) is None:
-        return scores, state
-    logits = selection.gathered(call.student.logits, classes, state.first_class)
-    shards.all_reduce(logits, call.request.process_group)
-    selected_centred, centred_lse = selection.scaled(
-        logits, classes, state.records, batch_of(call.targets, None, None), call
-    )
-    return scores._replace(selected_centred=selected_centred, centred_lse=centred_lse), state._replace(
-        selected_logits=logits
-    )
+def whole_batch(call: Call[Logits], first_class: Tensor | None = None, vocabulary: Tensor | None = None) -> Batch:
+    teacher_logits = None if call.teacher is None else call.teacher.logits
+    return batch_of(call.targets, call.student.logits, teacher_logits, first_class, vocabulary)
 
 
-def forward(call: Call, needed: Needed) -> tuple[Scores, State]:
-    if call.request.process_group is not None:
-        return sharded_forward(call, needed)
-    rows, targets, objective, features = call.student.logits, call.targets, call.objective, call.features
-    check_values(targets, rows.shape[-1], objective.ignore_index)
-    batch, backend, tokens, known = (
-        batch_of(targets, rows, call.teacher.logits),
-        backend_for(rows),
-        token_count(rows),
-        None,
-    )
-    results = new_results(rows, tokens, call.request, share=call.normalizer is None)
-    total, records = new_total(results, call, True in needed), None
-    if has_records(call, needed):
-        records = new_records(rows, features, tokens)
-    if features.mixture:
-        known = new_records(rows, features, tokens)
-        backend.row_pass(batch, objective, features, records=known)
-        features = mixing(features)
-    backend.row_pass(batch, objective, features, known=known, records=records, results=results, total=total)
-    return with_selected(call, scores_of(results, total.loss), State(total.denominator, records))
+class TwoStep(Step[Logits]):
+    """A custom operator may not return its input, nor a tensor that starts inside its storage. An eager step may."""
 
+    def __init__(self, overwrites_logits: bool = False, may_offset: bool = True) -> None:
+        self.overwrites_logits, self.may_offset = overwrites_logits, may_offset
 
-def fake_forward(call: Call, needed: Needed) -> tuple[Scores, State]:
-    rows, classes, tokens = call.student.logits, call.targets.selected, token_count(call.student.logits)
-    results, dtype = new_results(rows, tokens, call.request), accumulator_dtype(rows)
-    sharded = call.request.process_group is not None
-    total = new_total(results, call, sharded or True in needed)
-    records = new_records(rows, call.features, tokens) if has_records(call, needed) else None
-    place = [rows.new_empty((), dtype=torch.int64) if sharded else None for _ in range(2)]
-    if classes is None:
-        return scores_of(results, total.loss), State(total.denominator, records, *place)
-    selected_centred, logits = (torch.empty_like(classes, dtype=dtype) for _ in range(2))
-    return scores_of(results, None, selected_centred, rows.new_empty(tokens, dtype=dtype)), State(
-        None, records, *place, logits
-    )  # type: ignore[call-arg]
+    def forward(self, call: Call[Logits]) -> tuple[Scores, SavedStatistics]:
+        logits, targets, group = call.student.logits, call.targets, call.request.process_group
+        tokens, first_class, vocabulary = token_count(logits), None, None
+        if group is not None:
+            first_class, vocabulary = shards.locate_without_waiting(call, logits)
+        check_values(targets, logits.shape[-1] if vocabulary is None else vocabulary, call.objective.ignore_index)
 
+        results = new_results(logits, tokens, call.request, share=call.normalizer is None)
+        total = new_total(results, call, saves_denominator(call))
+        records = new_records(logits, call.features, tokens) if saves_records(call) else None
+        batch = whole_batch(call, first_class, vocabulary)
+        row_statistics(batch, call, records, results, total)
 
-def new_gradients(call: Call, needed: Needed, eager: bool = False) -> Gradients:
-    rows, for_logits = call.student.logits, None
-    if needed[0] and eager and call.request.inplace:
-        torch.autograd.graph.increment_version(rows)
-        for_logits = rows.detach()
-    elif needed[0]:
-        for_logits = gradient_like(rows, eager)
-    return Gradients(for_logits, gradient_like(call.targets.probabilities, eager) if needed[1] else None)
+        scores, selected_logits = scores_of(results, total.loss), None
+        if targets.selected is not None:
+            selected_logits = selection.gathered(logits, targets.selected, first_class)
+            shards.all_reduce(selected_logits, group)
+            centred, lse = selection.scaled(
+                selected_logits, targets.selected, required(records), batch_of(targets, None, None), call
+            )
+            scores = scores._replace(selected_centred=centred, centred_lse=lse)
+        return scores, SavedStatistics(total.denominator, records, first_class, vocabulary, selected_logits)
 
-
-def backward(call: Call, state: State, dscores: Scores, needed: Needed, eager: bool) -> Gradients:
-    rows, targets, request = call.student.logits, call.targets, call.request
-    if (state.records is None and has_records(call, needed)) or (state.denominator is None and request.reduced):
-        _, state = forward(call, needed)  # traced when no gradient was needed
-    batch = batch_of(targets, rows, call.teacher.logits, state.first_class, state.vocabulary)
-    upstream, gradients = upstream_of(dscores, state.denominator, request), new_gradients(call, needed, eager)
-    backend_for(rows).row_pass(
-        batch, call.objective, call.features, known=state.records, upstream=upstream, gradients=gradients
-    )
-    if dscores.selected_centred is not None:
-        entries = selection.gradient_entries(
-            state.selected_logits, targets.selected, dscores.selected_centred, state.records, upstream, batch, call
+    def backward(self, call: Call[Logits], saved: Tensors, dscores: Scores) -> Gradients:
+        found = SavedStatistics(*saved)
+        lacks_records = found.records is None and saves_records(call)
+        if lacks_records or (found.denominator is None and call.request.reduced):
+            # Forward was speculative, or was traced when no gradient was needed.
+            _, found = self.forward(call)
+        batch = whole_batch(call, found.first_class, found.vocabulary)
+        upstream, gradients = upstream_of(dscores, found.denominator, call.request), self.new_gradients(call)
+        backend_for(call.student.logits).row_pass(
+            batch, call.objective, call.features, known=found.records, upstream=upstream, gradients=gradients
         )
-        selection.overwrite(gradients.logits, entries, state.first_class)
-    return gradients
+        if dscores.selected_centred is not None:
+            logits, classes = required(found.selected_logits), required(call.targets.selected)
+            entries = selection.gradient_entries(
+                logits, classes, dscores.selected_centred, required(found.records), upstream, batch, call
+            )
+            selection.overwrite(required(gradients.logits), entries, found.first_class)
+        return gradients
+
+    def new_gradients(self, call: Call[Logits]) -> Gradients:
+        logits, dlogits, dprobabilities = call.student.logits, None, None
+        if "logits" in call.needs and self.overwrites_logits:
+            torch.autograd.graph.increment_version(logits)
+            dlogits = logits.detach()
+        elif "logits" in call.needs:
+            dlogits = gradient_like(logits, self.may_offset)
+        if "probabilities" in call.needs:
+            dprobabilities = gradient_like(required(call.targets.probabilities), self.may_offset)
+        return Gradients(dlogits, dprobabilities)
 
 
-OPERATOR = Operator(
-    Definition("logits", Logits, State, forward, backward, fake_forward, new_gradients, composite.score)
+def fake_forward(call: Call[Logits]) -> tuple[Scores, SavedStatistics]:
+    logits, selected = call.student.logits, call.targets.selected
+    tokens, dtype = token_count(logits), accumulator_dtype(logits)
+    results = new_results(logits, tokens, call.request)
+    total = new_total(results, call, saves_denominator(call))
+    scores = scores_of(results, total.loss)
+    records = new_records(logits, call.features, tokens) if saves_records(call) else None
+    saved = SavedStatistics(total.denominator, records)
+    if call.request.process_group is not None:
+        first_class, vocabulary = (logits.new_empty((), dtype=torch.int64) for _ in range(2))
+        saved = saved._replace(first_class=first_class, vocabulary=vocabulary)
+    if selected is not None:
+        centred, selected_logits = (torch.empty_like(selected, dtype=dtype) for _ in range(2))
+        scores = scores._replace(selected_centred=centred, centred_lse=logits.new_empty(tokens, dtype=dtype))
+        saved = saved._replace(selected_logits=selected_logits)
+    return scores, saved
+
+
+IN_CUSTOM_OPERATOR = TwoStep(may_offset=False)
+TRACED = Traced(
+    saved=SavedStatistics._fields,
+    forward=IN_CUSTOM_OPERATOR.forward,
+    backward=IN_CUSTOM_OPERATOR.backward,
+    fake_forward=fake_forward,
+    fake_backward=IN_CUSTOM_OPERATOR.new_gradients,
+    serialise=lambda step, call, saved: SavedStatistics(*saved),
 )

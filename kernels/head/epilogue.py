@@ -17,7 +17,7 @@ from ..maths.statistics import NO_COLUMN, empty_statistics, replaced, summed
 from ..maths.transform import capped_in_pairs, exponential, flattened
 
 
-class Rows(NamedTuple):
+class EpilogueRows(NamedTuple):
     """Each a contiguous [tokens] in fp32."""
 
     assumed_max: Array

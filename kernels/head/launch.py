@@ -1,7 +1,6 @@
-"""Launching the head's kernels. `hidden` is always contiguous bf16, and `batch` has only what each token has once."""
+"""Launching the head's kernels."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import triton.language as tl
@@ -14,9 +13,9 @@ from ..features import Features
 from ..maths.numerics import INTERPRETED
 from ..row.blocks import Layout, Strides
 from ..row.plan import MERGED_RECORDS
-from ..tiling import Matmul, ceil_div
+from ..tiling import ceil_div
 from ..triton_internals import launch, machine_of
-from .epilogue import Rows
+from .epilogue import EpilogueRows
 from .factors import factor_kernel, recomputing_kernel, unscale_kernel
 from .guard import Flagged, finish_kernel, redo_kernel
 from .labels import selected_logit_kernel
@@ -33,169 +32,150 @@ SELECTED_DEPTH, REDONE_DEPTH, GATHERING_STAGES = 128, 32, 3
 FACTOR_ROWS = 4096 if INTERPRETED.value else 128
 
 
-def supports(device: torch.device) -> bool:
-    """On other cards the descriptors spill or the tiles outgrow shared memory, or it has not been timed."""
-    return machine_of(device).arch == 90
+class HeadKernels:
+    """The launches for one chunk of tokens, against this rank's `classes`.
 
-
-def tiling_of(hidden: int, classes: int) -> Matmul:
-    return table.interpreter_matmul(hidden, classes) if INTERPRETED.value else table.matmul_tiling(hidden)
-
-
-def selected_logits(
-    logits: Tensor,
-    assumed_max: Tensor | None,
-    selected: Tensor,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    first_class: int,
-    objective: Objective,
-) -> None:
-    size, count = hidden.shape[1], 1 if selected.dim() == 1 else selected.shape[1]
-    together = 256 if INTERPRETED.value else GATHERED_ROWS
-    launch(
-        selected_logit_kernel, hidden.device, ceil_div(selected.numel(), together), logits, assumed_max, selected, hidden, weight,
-        weight.stride(0), bias, first_class, objective, selected.numel(), count, len(weight), size, together,
-        SELECTED_DEPTH, num_stages=GATHERING_STAGES,
-    )  # fmt: skip
-
-
-def matmul(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    offset: int,
-    classes: int,
-    rows: Rows,
-    out: Tensor | None,
-    parts: Tensor | None,
-    batch: Batch,
-    objective: Objective,
-    features: Features,
-) -> None:
-    """`weight`, `bias` and `out` are of the classes from `offset` on, among this shard's `classes`."""
-    (tokens, size), width = hidden.shape, len(weight)
-    tiling = tiling_of(size, classes)
-    if objective.tanh_scale is not None or features.entropy or features.argmax or features.mean_logit or features.sumsq:
-        tiling = table.in_quarters(tiling)
-    # 64-bit labels take the last shared memory that a second program needs. They are checked whole, when finishing.
-    batch = batch._replace(labels=batch.labels.int())
-    tiles = ceil_div(tokens, tiling.rows) * ceil_div(width, tiling.columns)
-    persistent = tiling.resident * machine_of(hidden.device).multiprocessors
-
-    def described(tensor: Tensor | None, *block: int) -> Any:
-        return None if tensor is None else TensorDescriptor.from_tensor(tensor, list(block))
-
-    launch(
-        head_kernel, hidden.device, min(persistent or tiles, tiles), described(hidden, tiling.rows, tiling.depth),
-        described(weight, tiling.columns, tiling.depth), described(out, tiling.rows, tiling.columns // tiling.stores),
-        bias, rows, parts, batch, objective, tokens, classes, offset, width, size, persistent, features, tiling,
-        warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-
-
-def statistics(
-    hidden: Tensor,
-    weight: Tensor,
-    slices: Iterable[tuple[slice, Tensor]],
-    bias: Tensor | None,
-    label_logits: Tensor,
-    assumed_max: Tensor,
-    out: Tensor | None,
-    batch: Batch,
-    objective: Objective,
-    features: Features,
-    records: Tensor,
-    results: PerToken | None,
-) -> None:
-    """The records of whole rows, and their exponentials in `out`. `slices` are those of `weight`, in bf16.
-
-    The guard raises `assumed_max` where they are too low.
+    `hidden` is contiguous bf16, and `batch` has the tokens' targets but no logits. A `weight` is the whole head as it
+    is stored, of which a kernel gathers a few rows. An `operand` is a slice of it in bf16.
     """
-    (tokens, size), classes, device, rows = hidden.shape, len(weight), hidden.device, Rows(assumed_max)
-    tiling = tiling_of(size, classes)
-    count = ceil_div(classes, tiling.columns)
-    parts = hidden.new_empty((tokens, count, features.gathered_pairs), dtype=torch.int64)
-    for span, operand in slices:
-        part = None if bias is None else bias[span], span.start, classes, rows, None if out is None else out[:, span]
-        matmul(hidden, operand, *part, parts, batch, objective, features)
-        del operand
 
-    flagged = Flagged(hidden.new_zeros((), dtype=torch.int32), hidden.new_empty(tokens, dtype=torch.int32))
-    shape = table.merging_shape(count, 1, results is not None, MERGED_RECORDS)
+    def __init__(
+        self, hidden: Tensor, bias: Tensor | None, classes: int, batch: Batch, objective: Objective, features: Features
+    ) -> None:
+        self.hidden, self.bias, self.classes, self.device = hidden, bias, classes, hidden.device
+        self.batch, self.objective, self.features = batch, objective, features
+        self.tokens, self.width = hidden.shape
+        if INTERPRETED.value:
+            self.tiling = table.interpreter_matmul(self.width, classes)
+        else:
+            self.tiling = table.matmul_tiling(self.width)
 
-    def finish(again: int) -> None:
+    def label_logits(self, weight: Tensor, assumed_max: Tensor) -> Tensor:
+        """Each token's logit for its label. The same after any softcap goes into `assumed_max`."""
+        assert self.batch.labels is not None
+        logits = torch.empty_like(assumed_max)
+        self.selected_logits(weight, self.batch.labels, logits, assumed_max)
+        return logits
+
+    def selected_logits(self, weight: Tensor, selected: Tensor, logits: Tensor, capped: Tensor | None = None) -> None:
+        """Fill in the `logits` of one class a token, or of several. A class that another rank has gets zero."""
+        each, count = 1 if selected.dim() == 1 else selected.shape[1], selected.numel()
+        together = 256 if INTERPRETED.value else GATHERED_ROWS
         launch(
-            finish_kernel,
-            device,
-            ceil_div(tokens, shape.tokens),
-            again,
-            flagged,
-            parts,
-            batch._replace(logits=label_logits),
-            objective,
-            records,
-            results or PerToken(),
-            LABEL_LOGITS,
-            tokens,
-            classes,
-            features,
-            shape,
-            warps=shape.warps,
-        )
-
-    def redo(out: Tensor | None, parts: Tensor | None) -> None:
-        programs = min(count * ceil_div(tokens, GATHERED_ROWS), 2 * machine_of(device).multiprocessors)
-        launch(
-            redo_kernel, device, programs, flagged, hidden, weight, weight.stride(0), out,
-            0 if out is None else out.stride(0), bias, rows, parts, batch, objective, tokens, classes, size,
-            GATHERED_ROWS, tiling.columns, REDONE_DEPTH, features, warps=8, num_stages=GATHERING_STAGES,
+            selected_logit_kernel, self.device, ceil_div(count, together), logits, capped, selected, self.hidden,
+            weight, weight.stride(0), self.bias, self.batch.first_class, self.objective, count, each, self.classes,
+            self.width, together, SELECTED_DEPTH, num_stages=GATHERING_STAGES,
         )  # fmt: skip
 
-    finish(0)
-    redo(None, None)
-    redo(out, parts)
-    finish(1)
+    def new_partial_records(self) -> Tensor:
+        """A record for each token and each tile of classes, for `matmul` to fill in and `finish` to merge."""
+        shape = self.tokens, ceil_div(self.classes, self.tiling.columns), self.features.gathered_pairs
+        return self.hidden.new_empty(shape, dtype=torch.int64)
 
+    @staticmethod
+    def measured_from(assumed_max: Tensor) -> EpilogueRows:
+        """With these rows, `matmul` stores `exp(logit - assumed_max)`, and zero for the label."""
+        return EpilogueRows(assumed_max)
 
-def recomputing_rows(
-    records: Tensor, upstream: Upstream, batch: Batch, objective: Objective, features: Features, classes: int
-) -> Rows:
-    """With these, `matmul` stores the gradient itself."""
-    tokens = len(records)
-    rows = Rows(*(records.new_empty(tokens, dtype=torch.float32) for _ in Rows._fields))
-    launch(
-        recomputing_kernel, records.device, ceil_div(tokens, FACTOR_ROWS), rows, records, upstream, batch, objective,
-        tokens, classes, features, FACTOR_ROWS,
-    )  # fmt: skip
-    return rows
+    def gradient_rows(self, records: Tensor, upstream: Upstream) -> EpilogueRows:
+        """With these rows, `matmul` stores the logits' gradient."""
+        rows = EpilogueRows(*[records.new_empty(self.tokens, dtype=torch.float32) for _ in EpilogueRows._fields])
+        launch(
+            recomputing_kernel, self.device, ceil_div(self.tokens, FACTOR_ROWS), rows, records, upstream, self.batch,
+            self.objective, self.tokens, self.classes, self.features, FACTOR_ROWS,
+        )  # fmt: skip
+        return rows
 
+    def matmul(
+        self, operand: Tensor, span: slice, rows: EpilogueRows, out: Tensor | None, partial: Tensor | None
+    ) -> None:
+        """For the classes in `span`: store what `rows` say in `out`, their statistics in `partial`, or both."""
+        tiling, features, columns = self.tiling, self.features, span.stop - span.start
+        has_extras = features.entropy or features.argmax or features.mean_logit or features.sumsq
+        if has_extras or self.objective.tanh_scale is not None:
+            tiling = table.in_quarters(tiling)
+        # 64-bit labels take the last shared memory that a second program needs. They are checked whole, in `finish`.
+        assert self.batch.labels is not None
+        batch = self.batch._replace(labels=self.batch.labels.int())
+        tiles = ceil_div(self.tokens, tiling.rows) * ceil_div(columns, tiling.columns)
+        persistent = tiling.resident * machine_of(self.device).multiprocessors
+        descriptors = (
+            TensorDescriptor.from_tensor(self.hidden, [tiling.rows, tiling.depth]),
+            TensorDescriptor.from_tensor(operand, [tiling.columns, tiling.depth]),
+            None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns // tiling.stores]),
+        )
+        launch(
+            head_kernel, self.device, min(persistent or tiles, tiles), *descriptors,
+            None if self.bias is None else self.bias[span], rows, partial, batch, self.objective, self.tokens,
+            self.classes, span.start, columns, self.width, persistent, features, tiling, warps=tiling.warps,
+            num_stages=tiling.stages,
+        )  # fmt: skip
 
-def factors(
-    tile: Tensor,
-    offset: int,
-    assumed_max: Tensor,
-    largest: Tensor | None,
-    records: Tensor,
-    upstream: Upstream,
-    batch: Batch,
-    objective: Objective,
-    features: Features,
-    classes: int,
-) -> tuple[Tensor, Callable[[], None]]:
-    """Make a stored `tile` of the classes from `offset` on the gradient, but for a factor for each row.
+    def finish(
+        self,
+        weight: Tensor,
+        partial: Tensor,
+        label_logits: Tensor,
+        assumed_max: Tensor,
+        stored: Tensor | None,
+        records: Tensor,
+        results: PerToken | None,
+    ) -> None:
+        """Merge the `partial` records into each token's record and results.
 
-    Returns those, and a function that makes the tile fit for another backward.
-    """
-    (tokens, width), found, scales = tile.shape, torch.empty_like(assumed_max), torch.empty_like(assumed_max)
-    programs = ceil_div(tokens, FACTOR_ROWS)
-    launch(
-        factor_kernel, tile.device, programs, found, scales, assumed_max, tile, tile.stride(0), largest, records, upstream,
-        batch, objective, tokens, classes, offset, width, features, FACTOR_ROWS,
-    )  # fmt: skip
+        A token whose `assumed_max` was so low that its exponentials are out of range is flagged. Its maximum is then
+        found, its row of `stored` and its partial records are made again, and it is merged once more. With no token
+        flagged, which is usual, those three launches exit at once.
+        """
+        tokens, tiles_across, hidden = self.tokens, partial.shape[1], self.hidden
+        flagged = Flagged(hidden.new_zeros((), dtype=torch.int32), hidden.new_empty(tokens, dtype=torch.int32))
+        block = table.merging_shape(tiles_across, 1, results is not None, MERGED_RECORDS)
+        with_label_logits, rows = self.batch._replace(logits=label_logits), EpilogueRows(assumed_max)
+        one_wave = min(tiles_across * ceil_div(tokens, GATHERED_ROWS), 2 * machine_of(self.device).multiprocessors)
 
-    def restore() -> None:
-        launch(unscale_kernel, tile.device, programs, scales, tile, tile.stride(0), tokens, width, FACTOR_ROWS)
+        def merge(only_flagged: bool) -> None:
+            launch(
+                finish_kernel, self.device, ceil_div(tokens, block.tokens), int(only_flagged), flagged, partial,
+                with_label_logits, self.objective, records, results or PerToken(), LABEL_LOGITS, tokens, self.classes,
+                self.features, block, warps=block.warps,
+            )  # fmt: skip
 
-    return found, restore
+        def redo(out: Tensor | None, partial: Tensor | None) -> None:
+            launch(
+                redo_kernel, self.device, one_wave, flagged, hidden, weight, weight.stride(0), out,
+                0 if out is None else out.stride(0), self.bias, rows, partial, self.batch, self.objective, tokens,
+                self.classes, self.width, GATHERED_ROWS, self.tiling.columns, REDONE_DEPTH, self.features, warps=8,
+                num_stages=GATHERING_STAGES,
+            )  # fmt: skip
+
+        merge(only_flagged=False)
+        redo(out=None, partial=None)  # which only raises `assumed_max`
+        redo(stored, partial)
+        merge(only_flagged=True)
+
+    def make_gradient(
+        self,
+        stored: Tensor,
+        first_column: int,
+        records: Tensor,
+        assumed_max: Tensor,
+        upstream: Upstream,
+        largest_entry: Tensor | None,
+    ) -> tuple[Tensor, Callable[[], None]]:
+        """Turn `stored` exponentials, of the classes from `first_column` on, into the gradient over a factor a row.
+
+        Returns those factors, and a function that makes the tile fit for another backward.
+        """
+        tokens, columns, stride = self.tokens, stored.shape[1], stored.stride(0)
+        factors, scales = torch.empty_like(assumed_max), torch.empty_like(assumed_max)
+        programs = ceil_div(tokens, FACTOR_ROWS)
+        launch(
+            factor_kernel, self.device, programs, factors, scales, assumed_max, stored, stride, largest_entry, records,
+            upstream, self.batch, self.objective, tokens, self.classes, first_column, columns, self.features,
+            FACTOR_ROWS,
+        )  # fmt: skip
+
+        def restore() -> None:
+            launch(unscale_kernel, self.device, programs, scales, stored, stride, tokens, columns, FACTOR_ROWS)
+
+        return factors, restore

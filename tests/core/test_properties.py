@@ -6,10 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from crossent_triton.linear import routes
-from crossent_triton.linear.plans import STRATEGIES
-
-from ..linear.plans import force
+from ..linear.plans import STRATEGY_NAMES, force, has_epilogue
 from ..oracle import DEVICE
 from .random_calls import KINDS, SEEDS, Draw, assert_same_results, random_call, results_of, with_each_tensor
 
@@ -21,9 +18,9 @@ each_seed = pytest.mark.parametrize("seed", SEEDS)
 def draw(kind, seed, monkeypatch, launches):
     """Also cuts a head into several tiles, by a random strategy."""
     draw = Draw(f"{kind} {seed}")
-    force(monkeypatch, draw.choice(STRATEGIES), rows=8)
+    force(monkeypatch, draw.choice(STRATEGY_NAMES), rows=8)
     yield draw
-    if kind.endswith("epilogue") and routes.has_epilogue(torch.device(DEVICE)):
+    if kind.endswith("epilogue") and has_epilogue():
         assert "head_kernel" in launches
 
 

@@ -6,7 +6,7 @@ import torch
 from crossent_triton.core import plain
 from crossent_triton.core.backend import kernels
 from crossent_triton.kernels.arguments import Corrections
-from crossent_triton.linear import precision
+from crossent_triton.linear.backward.fp8 import has_fp8
 
 from ..oracle import DEVICE, randn
 
@@ -37,7 +37,7 @@ def test_the_extremes_of_long_rows(both):
     assert both[0].extremes(matrix).tolist() == [[0, 8999], [4096, 4095], [8999, 0]]
 
 
-@pytest.mark.skipif(not precision.has_fp8(torch.device(DEVICE)), reason="this GPU has no fp8")
+@pytest.mark.skipif(not has_fp8(torch.device(DEVICE)), reason="this GPU has no fp8")
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
 def test_the_cast_rounds_as_pytorch_does(both, dtype):
     matrix = (randn(137, 300) * torch.logspace(-7, 1.5, 300, device=DEVICE)).bfloat16()

@@ -1,16 +1,27 @@
-"""Plans that cut even a small head into several ragged tiles."""
+"""Schedules that cut even a small head into several ragged tiles."""
 
-from crossent_triton.linear import planner
-from crossent_triton.linear.plans import Plan, Tile
+import torch
+
+from crossent_triton.linear import planner, routes
+from crossent_triton.linear.problem import Schedule, Tile
+from crossent_triton.linear.strategies import GENERAL_STRATEGY, STRATEGIES, strategy_named
+
+from ..oracle import DEVICE
+
+STRATEGY_NAMES = [strategy.name for strategy in STRATEGIES]
 
 
-def force(monkeypatch, strategy, rows=64, columns=128):
+def has_epilogue():
+    return routes.ROUTE_BY_CARD.get(routes.card_of(torch.device(DEVICE))) is routes.EpilogueRoute
+
+
+def force(monkeypatch, name, rows=64, columns=128):
     """Where the strategy is impossible, the logits are recomputed."""
 
     def choose(problem, budget, fixed=None):
-        chosen = strategy if strategy in planner.possible_strategies(problem) else "recompute"
-        whole = chosen != "recompute" or problem.whole_rows
-        backward = Tile(max(problem.tokens, 1) if chosen == "keep" else rows, columns)
-        return Plan(chosen, Tile(rows, max(problem.classes, 1) if whole else columns), backward)
+        chosen = strategy_named(name) if strategy_named(name).is_possible(problem) else GENERAL_STRATEGY
+        whole = chosen.needs_whole_rows or problem.needs_whole_rows
+        backward = Tile(max(problem.tokens, 1) if chosen.holds_all_logits else rows, columns)
+        return Schedule(chosen, Tile(rows, max(problem.classes, 1) if whole else columns), backward)
 
-    monkeypatch.setattr(planner, "choose_plan", choose)
+    monkeypatch.setattr(planner, "choose", choose)

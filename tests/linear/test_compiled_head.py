@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from crossent_triton import linear_cross_entropy, linear_token_stats
 from crossent_triton.core.backend import kernels
 from crossent_triton.kernels import tiling as table
-from crossent_triton.linear import routes
 
 from .. import oracle
 from ..oracle import DEVICE, leaf, relative_error
-from .plans import force
+from .plans import force, has_epilogue
 from .test_epilogue import ROUNDING, bf16, check
 
 pytestmark = pytest.mark.compiled
@@ -23,7 +22,7 @@ MULTIPROCESSORS = 2
 @pytest.fixture(autouse=True)
 def matmuls(monkeypatch):
     """The tiling and the count of programs of each launch of the matmul, on a card so small that they take turns."""
-    if not routes.has_epilogue(torch.device(DEVICE)):
+    if not has_epilogue():
         pytest.skip("the epilogue is for sm_90")
     head, found = kernels("head"), []
     launch, machine = head.launch, head.machine_of(torch.device(DEVICE))._replace(multiprocessors=MULTIPROCESSORS)

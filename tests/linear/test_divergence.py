@@ -9,14 +9,14 @@ from crossent_triton.linear.functional import Head, score_head
 
 from .. import oracle
 from ..oracle import labels, leaf, randn, relative_error
-from .plans import force
+from .plans import STRATEGY_NAMES, force
 from .test_linear import N, V, operands
 
 pytestmark = pytest.mark.usefixtures("backend")
 each_kind = pytest.mark.parametrize("beta", [0.0, 1.0, 0.3])
 
 
-@pytest.fixture(params=["ahead", "recompute"])
+@pytest.fixture(params=["gradient_in_forward", "recompute"])
 def strategy(request, monkeypatch):
     force(monkeypatch, request.param)
 
@@ -68,7 +68,9 @@ def test_a_close_teacher_and_a_head_whose_rows_share_a_direction(strategy, beta,
     assert max(errors((hidden, head, nudge * 0), (hidden, head, nudge), beta=beta)) < 0.01
 
 
-@pytest.mark.parametrize(("kind", "reduction"), [("ahead", "mean"), ("recompute", "mean"), ("recompute", "none")])
+@pytest.mark.parametrize(
+    ("kind", "reduction"), [("gradient_in_forward", "mean"), ("recompute", "mean"), ("recompute", "none")]
+)
 def test_reverse_kl_in_fp16_neither_underflows_nor_overflows(kind, reduction, monkeypatch):
     force(monkeypatch, kind, columns=16384)
     hidden, head, bias, _ = operands(tokens=(2,), classes=32000, hidden=8, dtype=torch.float16)
@@ -106,7 +108,7 @@ def test_a_teacher_in_another_dtype():
     assert max(errors(operands()[:3], operands(dtype=torch.bfloat16)[:3])) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["keep", "ahead", "recompute"])
+@pytest.mark.parametrize("kind", STRATEGY_NAMES)
 @pytest.mark.parametrize("target_gradient", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_probability_targets(kind, target_gradient, dtype, monkeypatch):

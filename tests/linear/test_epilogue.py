@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import linear_cross_entropy, linear_token_stats
-from crossent_triton.linear import routes, tokens
+from crossent_triton.linear import tokens
 
 from .. import oracle
 from ..oracle import DEVICE, labels, leaf, randn, relative_error, tensor
-from .plans import force
+from .plans import STRATEGY_NAMES, force, has_epilogue
 from .test_linear import N, V, gradients, operands
 
 ROUNDING = 5e-3  # of the stored tile, of the scaled hidden states, and of the result
@@ -19,14 +19,14 @@ ROUNDING = 5e-3  # of the stored tile, of the scaled hidden states, and of the r
 
 @pytest.fixture(autouse=True)
 def takes_the_epilogue(backend, request):
-    if backend == "kernels" and not routes.has_epilogue(torch.device(DEVICE)):
+    if backend == "kernels" and not has_epilogue():
         request.getfixturevalue("launches").append("none: skipped")
         pytest.skip("the epilogue is for sm_90")
     yield
     assert backend == "plain" or "head_kernel" in request.getfixturevalue("launches")
 
 
-@pytest.fixture(params=["keep", "ahead", "recompute"])
+@pytest.fixture(params=STRATEGY_NAMES)
 def strategy(request, monkeypatch):
     force(monkeypatch, request.param)
 

@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import linear_cross_entropy, linear_token_stats
-from crossent_triton.linear import precision
+from crossent_triton.linear.backward.fp8 import has_fp8
 
 from .. import oracle
 from ..oracle import DEVICE, labels, leaf, randn, relative_error
-from .plans import force
+from .plans import STRATEGY_NAMES, force
 from .test_linear import N, V, gradients, operands
 
-pytestmark = pytest.mark.skipif(not precision.has_fp8(torch.device(DEVICE)), reason="this GPU has no fp8")
+pytestmark = pytest.mark.skipif(not has_fp8(torch.device(DEVICE)), reason="this GPU has no fp8")
 FP8 = {"backward_dtype": torch.float8_e4m3fn}
 
 
-@pytest.mark.parametrize("strategy", ["keep", "ahead", "recompute"])
+@pytest.mark.parametrize("strategy", STRATEGY_NAMES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_loss_keeps_its_bits_and_an_offset_costs_nothing(backend, strategy, dtype, monkeypatch):
     """Without centring, the offsets would swamp e4m3."""
@@ -33,7 +33,7 @@ def test_the_loss_keeps_its_bits_and_an_offset_costs_nothing(backend, strategy, 
     assert all(relative_error(a, b) < 0.02 for a, b in zip(ours[1:], exact[1:], strict=True))
 
 
-@pytest.mark.parametrize("strategy", ["keep", "ahead", "recompute"])
+@pytest.mark.parametrize("strategy", STRATEGY_NAMES)
 @pytest.mark.parametrize(("lead", "upstream"), [(20, 65536.0), (75, 65536.0), (75, 1e30), (20, 1e-18)])
 def test_only_confident_tokens_under_a_loss_scale(backend, strategy, lead, upstream, monkeypatch):
     force(monkeypatch, strategy)

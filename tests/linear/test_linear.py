@@ -13,13 +13,13 @@ from crossent_triton.linear.functional import Head, score_head
 
 from .. import oracle
 from ..oracle import DEVICE, HALVES, labels, leaf, randn, relative_error
-from .plans import force
+from .plans import STRATEGY_NAMES, force
 
 pytestmark = pytest.mark.usefixtures("backend")
 N, H, V = 150, 24, 203  # three token chunks and two class chunks, the last of each ragged and odd
 
 
-@pytest.fixture(params=["keep", "ahead", "recompute"])
+@pytest.fixture(params=STRATEGY_NAMES)
 def strategy(request, monkeypatch):
     force(monkeypatch, request.param)
     return request.param
@@ -283,11 +283,9 @@ def test_more_tiles_than_are_merged_at_once(monkeypatch):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_a_head_cast_once(strategy, smoothing, monkeypatch):
     hidden, head, bias, target = operands()
-    results, choose = [], planner.choose_plan
+    results, choose = [], planner.choose
     for casts_once in (False, True):
-        monkeypatch.setattr(
-            planner, "choose_plan", lambda *given, once=casts_once: choose(*given)._replace(casts_once=once)
-        )
+        monkeypatch.setattr(planner, "choose", lambda *given, once=casts_once: choose(*given)._replace(casts_once=once))
         with torch.autocast(DEVICE, torch.bfloat16), torch.profiler.profile(record_shapes=True) as recorded:
             results.append(gradients(linear_cross_entropy, (hidden, head, bias), target, label_smoothing=smoothing))
         cast = [event.input_shapes[0] for event in recorded.events() if event.name == "aten::_to_copy"]

@@ -7,7 +7,7 @@ import torch
 
 from crossent_triton import binary_cross_entropy_with_logits, linear_cross_entropy
 from crossent_triton.core import backend
-from crossent_triton.linear import precision
+from crossent_triton.linear import matmul
 
 from .. import oracle
 from ..oracle import leaf, randn
@@ -16,15 +16,27 @@ from .test_linear import operands
 pytestmark = pytest.mark.host
 
 
+def watch_matmuls(monkeypatch, note):
+    """Calls `note` with the output of each matmul, as it is about to run."""
+
+    def watched(function):
+        return lambda *arguments, **keywords: (
+            note(keywords.get("out", arguments[0])) or function(*arguments, **keywords)
+        )
+
+    for module, name in ((torch, "mm"), (torch, "addmm"), (matmul, "matmul_in_fp32_blocks")):
+        monkeypatch.setattr(module, name, watched(getattr(module, name)))
+
+
 def flags():
-    return [getattr(torch.backends.cuda.matmul, name) for name in precision.LOOSENING_FLAGS]
+    return [getattr(torch.backends.cuda.matmul, name) for name in matmul.LOOSENING_FLAGS]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_no_matmul_is_asked_for_a_third_dtype(reduction, monkeypatch):
     """cuBLAS writes the operands' dtype or fp32."""
-    seen, matmul = set(), precision.matmul
-    monkeypatch.setattr(precision, "matmul", lambda out, *rest: seen.add(out.dtype) or matmul(out, *rest))
+    seen = set()
+    watch_matmuls(monkeypatch, lambda out: seen.add(out.dtype))
     hidden, head, _, target = operands(dtype=torch.float16)
     with torch.autocast(oracle.DEVICE, torch.bfloat16):
         loss = linear_cross_entropy(leaf(hidden), leaf(head), target, reduction=reduction)
@@ -35,8 +47,8 @@ def test_no_matmul_is_asked_for_a_third_dtype(reduction, monkeypatch):
 def test_no_matmul_runs_with_a_flag_that_sums_in_half_precision(monkeypatch, request):
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
-    seen, matmul = [], precision.matmul
-    monkeypatch.setattr(precision, "matmul", lambda *arguments: seen.append(flags()) or matmul(*arguments))
+    seen = []
+    watch_matmuls(monkeypatch, lambda out: seen.append(flags()))
     hidden, head, _, target = operands(dtype=torch.float16)
     loss = linear_cross_entropy(leaf(hidden), leaf(head), target)
     assert flags() == [True] * 3
@@ -52,8 +64,8 @@ def test_the_library_is_asked_whether_it_has_an_fp32_result(message, expected, m
         if message:
             raise RuntimeError(message)
 
-    monkeypatch.setattr(precision, "torch", SimpleNamespace(zeros=lambda *a, **k: None, mm=mm, float32=None))
-    assert precision.library_widens.__wrapped__(torch.device("cuda"), torch.bfloat16) == expected
+    monkeypatch.setattr(matmul, "torch", SimpleNamespace(zeros=lambda *a, **k: None, mm=mm, float32=None))
+    assert matmul.has_fp32_result.__wrapped__(torch.device("cuda"), torch.bfloat16) == expected
 
 
 @pytest.mark.parametrize(

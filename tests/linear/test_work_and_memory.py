@@ -11,10 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import crossent_triton as ct
 from bench.measure import peak_bytes
-from crossent_triton.linear import planner, routes
+from crossent_triton.linear import planner
 
 from ..conftest import INTERPRETED
 from ..oracle import DEVICE, labels, leaf, randn
+from .plans import has_epilogue
 
 pytestmark = pytest.mark.host
 H, V = 64, 1003
@@ -241,7 +242,7 @@ def test_a_new_batch_length_finds_its_plan_in_the_cache(budget, monkeypatch):
     misses = []
     for tokens in range(2050, 2060):
         linear_step(tokens, ignored=0.25, hidden=8, classes=16, max_workspace_bytes=budget)()
-        misses.append((planner.choose_plan.cache_info().misses, planner.least_workspace.cache_info().misses))
+        misses.append((planner.choose.cache_info().misses, planner.least_workspace.cache_info().misses))
     assert misses[0] == misses[-1]
 
 
@@ -287,7 +288,7 @@ def test_a_leaf_takes_the_gradient_without_a_copy(launches):
 
 def test_without_gradients_the_epilogue_stores_no_logits(launches):
     step = torch.no_grad()(linear_step(256, dtype=torch.bfloat16, classes=20000))
-    assert not routes.has_epilogue(torch.device(DEVICE)) or peak_bytes(step) < 256 * 20000 / 8
+    assert not has_epilogue() or peak_bytes(step) < 256 * 20000 / 8
 
 
 def test_the_linear_head_reads_the_device_once(launches):

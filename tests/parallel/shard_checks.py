@@ -12,7 +12,7 @@ from bench.measure import peak_bytes
 from crossent_triton.linear import planner
 
 from .. import oracle
-from ..linear.plans import force
+from ..linear.plans import STRATEGY_NAMES, force
 from ..oracle import DEVICE, labels, leaf, randn, relative_error
 
 OPTIONS = {"label_smoothing": 0.1, "softcap": 8.0, "logit_scale": 1.5, "z_loss": 0.01}
@@ -89,7 +89,7 @@ def linear():
     check_linear(uneven(37), reduction="none")
     check_linear(uneven(150), budget=260_000, **OPTIONS)
     with pytest.MonkeyPatch.context() as patch:
-        force(patch, "ahead")
+        force(patch, "gradient_in_forward")
         check_linear(uneven(37), **OPTIONS)
         check_linear(uneven(37), frozen=True, reduction="none")
         check_linear(uneven(37), dtype=torch.float16, tolerance=2e-3)
@@ -109,7 +109,7 @@ def plain_path():
 def epilogue():
     """In bf16. One token's label is so far behind that every shard overflows, and the owner's factor underflows."""
     options = {"dtype": torch.bfloat16, "tolerance": 5e-3, "softcap": 300.0, "z_loss": 0.01}
-    for strategy in ("keep", "ahead", "recompute"):
+    for strategy in STRATEGY_NAMES:
         with pytest.MonkeyPatch.context() as patch:
             force(patch, strategy)
             check_linear(uneven(137), far_behind=True, **options)
@@ -203,7 +203,7 @@ def collectives():
         assert (forward, backward) == ([greeting, 130 * 8], [])
     hidden, head = leaf(randn(130, 8)), leaf(randn(1201, 8)[mine])
     with pytest.MonkeyPatch.context() as patch, recorded_collectives() as sizes:
-        force(patch, "ahead")
+        force(patch, "gradient_in_forward")
         ct.linear_cross_entropy(hidden, head, target, **place).backward()
     assert sizes == [greeting, 64 * 8, 64 * 8, 2 * 8, 130 * 8]
     with recorded_collectives() as sizes:
@@ -302,11 +302,9 @@ def harmless_differences():
     arguments = (
         (hidden.contiguous(), head[mine], target) if first else (hidden, head[mine].t().contiguous().t(), target.int())
     )
-    choose_plan, problems = planner.choose_plan, []
+    choose, problems = planner.choose, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            planner, "choose_plan", lambda problem, *rest: problems.append(problem) or choose_plan(problem, *rest)
-        )
+        patch.setattr(planner, "choose", lambda problem, *rest: problems.append(problem) or choose(problem, *rest))
         for budget in (None, 400_000):
             options = {"token_weight": weights, "max_workspace_bytes": budget, "process_group": dist.group.WORLD}
             oracle.assert_value(ct.linear_cross_entropy(*arguments, **options), expected)

@@ -1,0 +1,131 @@
+"""The exact backward matmuls, in the operands' dtype: `dhidden = G @ weight` and `dweight = G.T @ hidden`."""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.backend import backend_for
+from ...core.layout import sliced
+from ...core.options import Request
+from .. import costs
+from ..head import HeadGradients
+from ..matmul import matmul
+from ..operands import Term
+from ..problem import Problem, Tile, padded
+from ..tiles import Chunk, Tiles, columns_of
+
+
+class TileGradient(NamedTuple):
+    """The gradient G of a tile of logits: `matrix`, with each row times its `factor` if there is one."""
+
+    matrix: Tensor
+    factor: Tensor | None = None
+    restore: Callable[[], None] | None = None  # to call after the matmuls, if the matrix is kept for another backward
+    selected: Tensor | None = None  # each token's selected classes, whose entries an approximation has to keep exact
+
+
+class DenseBackward:
+    """An approximation subclasses this, and overrides `multiply_main` and the costs. An adapter and a bias stay exact."""
+
+    prefers_whole_rows: ClassVar[bool] = False  # whether a tile of all classes is worth its memory
+    always_widens_on_cpu: ClassVar[bool] = False  # whether its matmuls take fp32 blocks there, whatever the operands
+
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles = tiles
+
+    @classmethod
+    def check(cls, request: Request, device: torch.device) -> None:
+        """Raise if this way cannot serve the request."""
+
+    def multiply(self, gradient: TileGradient, chunk: Chunk, columns: slice, sums: HeadGradients) -> None:
+        """Add a tile's share to `sums`, or set those that it is the first tile to reach.
+
+        Sums by token span all taken tokens, and are left for the caller to multiply by `gradient.factor`, which is the
+        same in every tile of a row. Sums by class span this tile's `columns` alone.
+        """
+        rows, student = chunk.rows, chunk.student
+        if columns.stop == columns.start:  # a shard without classes
+            for total in sums.by_token().values():
+                total[rows].zero_()
+            return
+        dhidden = None if sums.hidden is None else sliced(sums.hidden, rows)
+        self.multiply_main(gradient, student.main, rows, columns, dhidden, sums.weight)
+        if student.adapter is not None:
+            dhidden = None if sums.adapter_hidden is None else sliced(sums.adapter_hidden, rows)
+            self.multiply_exactly(gradient, student.adapter, rows, columns, dhidden, sums.adapter_weight)
+        if sums.bias is not None:
+            # The columns' sums, as a matmul by ones. Eight columns of them keep it aligned.
+            ones, totals = gradient.matrix.new_ones((len(gradient.matrix), 8)), sums.bias.new_empty((len(sums.bias), 8))
+            self.transposed_product(totals, gradient, ones, columns, adds=False)
+            if rows.start == 0:
+                sums.bias.copy_(totals[:, 0])
+            else:
+                sums.bias.add_(totals[:, 0])
+
+    def multiply_exactly(
+        self,
+        gradient: TileGradient,
+        term: Term,
+        rows: slice,
+        columns: slice,
+        dhidden: Tensor | None,
+        dweight: Tensor | None,
+    ) -> None:
+        """Both matmuls of one term, for the tile of these `rows` and `columns`. The first tile to reach a sum sets it."""
+        if dhidden is not None:
+            for span in self.tiles.matmul_spans(columns, term.weight.needs_copy):
+                so_far = dhidden if span.start > 0 else None
+                part = columns_of(gradient.matrix, span, columns)
+                matmul(dhidden, part, term.weight.operand(span), so_far, self.tiles.block)
+        if dweight is not None:
+            self.transposed_product(dweight, gradient, term.hidden, columns, adds=rows.start > 0)
+
+    multiply_main = multiply_exactly
+
+    def transposed_product(
+        self, out: Tensor, gradient: TileGradient, hidden: Tensor, columns: slice, adds: bool
+    ) -> None:
+        """`G.T @ hidden`, written or added to `out`. The rows' factors go on `hidden`, which is the smaller."""
+        if gradient.factor is not None:
+            scaled = torch.empty_like(hidden)
+            backend_for(hidden, "matrix").scale_rows(scaled, hidden, gradient.factor)
+            hidden = scaled
+        for span in self.tiles.matmul_spans(columns, copies_weight=False):
+            total = sliced(out, slice(span.start - columns.start, span.stop - columns.start))
+            part = columns_of(gradient.matrix, span, columns)
+            matmul(total, part.t(), hidden, total if adds else None, self.tiles.block)
+
+    # What the planner asks:
+
+    @classmethod
+    def workspace_bytes(cls, problem: Problem, tile: Tile, has_factor: bool) -> int:
+        """What `multiply` allocates."""
+        scaled_hidden = padded(tile.rows) * problem.trained_width * problem.itemsize if has_factor else 0
+        bias = padded(tile.columns) * 16 * problem.word if problem.needs_bias else 0
+        total = scaled_hidden + bias
+        if problem.plain:  # which scales rows a piece at a time
+            piece = max(2**12, problem.width, max(problem.tokens, problem.classes) // 64 * problem.width)
+            total += 3 * problem.word * piece
+        return total
+
+    @classmethod
+    def seconds(cls, problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool) -> float:
+        """Of `multiply`. `into_buffer` says that the weights' gradient is added to an fp32 sum."""
+        return cls.matmul_seconds(problem, tile, casts_once, into_buffer, problem.itemsize)
+
+    @staticmethod
+    def matmul_seconds(problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool, itemsize: int) -> float:
+        """Of the two matmuls alone, with operands of `itemsize`."""
+        entries, width, trained, seconds = tile.rows * tile.columns, problem.width, problem.trained_width, 0.0
+        if problem.has_gradient_by_token:
+            moved = (entries + tile.columns * width) * itemsize + 8 * tile.rows * width
+            seconds += costs.cast_seconds(problem, tile.columns, casts_once)
+            seconds += costs.matmul_seconds(tile, width, itemsize, moved)
+        if trained:
+            written = tile.columns * trained * (8 if into_buffer else problem.itemsize)
+            moved = (entries + tile.rows * trained) * itemsize + written
+            exposed = costs.EXPOSED_WHEN_ADDING if into_buffer else costs.EXPOSED
+            seconds += costs.matmul_seconds(tile, trained, itemsize, moved, exposed)
+        return seconds

@@ -1,0 +1,84 @@
+"""The costs that strategies, routes and ways of multiplying back have in common.
+
+Bytes are upper bounds: a budget is held by them. Seconds are estimates from figures measured on an H200, and only
+their ratios matter.
+"""
+
+from ..core.plain import KL_SLAB_COPIES, MIXTURE_SLAB_COPIES, SLAB, SLAB_COPIES
+from .problem import CAST_CLASSES, SMALLEST_SIDE, Problem, Tile, padded
+
+FLOPS_PER_SECOND = {1: 1.3e15, 2: 6.9e14, 4: 5e13, 8: 5e13}  # by bytes an element
+BYTES_PER_SECOND = 4.2e12
+SECONDS_PER_CALL = 5e-6
+HOST_SECONDS_PER_TILE = 3e-4  # in each of forward and backward
+EXPOSED = 0.25  # the share of the shorter of arithmetic and memory traffic that the longer fails to hide
+EXPOSED_WHEN_ADDING = 0.5  # the same for a matmul that adds to a large fp32 sum, which it does in its epilogue
+
+
+def per_call_bytes(problem: Problem, casts_once: bool) -> int:
+    """What every strategy holds from forward to the end of backward."""
+    gathered_records = problem.ranks if problem.ranks > 1 else 0
+    words = 32  # a token's labels, indices, results and upstream gradients
+    words += 2 * problem.record_words * (1 + gathered_records) + 32 * problem.selected
+    if problem.plain or problem.selected > 0:
+        words += 64  # PyTorch's temporaries
+    cast_head = problem.cast_width * problem.itemsize if casts_once else 0
+    return 8192 + problem.all_tokens * problem.word * words + problem.classes * (problem.class_copy_bytes + cast_head)
+
+
+def operand_bytes(problem: Problem, tile: Tile, casts_once: bool) -> int:
+    """The copies of a tile's hidden states and of its slice of the head, and the blocks that are widened."""
+    hidden = tile.rows * ((problem.width + problem.teacher_width) * problem.hidden_copy_bytes + 32 * problem.word)
+    head = 0 if casts_once else min(tile.columns, CAST_CLASSES) * problem.cast_width * problem.itemsize
+    block = min(problem.widening_block, max(min(tile), SMALLEST_SIDE))
+    return hidden + head + 4 * 4 * block**2  # four blocks of fp32
+
+
+def row_maths_bytes(problem: Problem, tile: Tile) -> int:
+    """What a pass over a tile of logits needs beside the tile and its gradient."""
+    rows, columns, word = tile.rows, padded(tile.columns), problem.word
+    records = rows * (columns // 1024 + 18) * problem.record_words * word  # the board, or those waiting to be merged
+    bias = columns * 2 * word
+    total = rows * columns * problem.target_copy_bytes + records + bias
+    if problem.plain:
+        copies = KL_SLAB_COPIES if problem.teacher_width else SLAB_COPIES
+        copies = MIXTURE_SLAB_COPIES if problem.needs_whole_rows else copies
+        total += copies * word * min(rows * columns, max(SLAB, columns))
+    return total
+
+
+def stream_seconds(moved_bytes: float) -> float:
+    """Of a kernel that is bound by memory."""
+    return moved_bytes / BYTES_PER_SECOND + SECONDS_PER_CALL
+
+
+def matmul_seconds(tile: Tile, depth: int, itemsize: int, moved_bytes: float, exposed: float = EXPOSED) -> float:
+    """Of a matmul with one side of `depth`, whose other two are the tile's."""
+    arithmetic = 2 * tile.rows * tile.columns * depth / FLOPS_PER_SECOND[itemsize]
+    traffic = moved_bytes / BYTES_PER_SECOND
+    return max(arithmetic, traffic) + exposed * min(arithmetic, traffic) + SECONDS_PER_CALL
+
+
+def cast_seconds(problem: Problem, classes: int, casts_once: bool) -> float:
+    """Of making operands of so many classes, for one tile."""
+    if casts_once or not problem.cast_width:
+        return 0
+    return stream_seconds(classes * problem.cast_width * (4 + problem.itemsize))
+
+
+def forward_matmul_seconds(problem: Problem, tile: Tile, casts_once: bool, stored_bytes: int) -> float:
+    """Of the matmuls for a tile's logits, the student's and any teacher's, which store so many bytes."""
+    depth = problem.width + problem.teacher_width
+    moved = (tile.rows + tile.columns) * depth * problem.itemsize + stored_bytes
+    return matmul_seconds(tile, depth, problem.itemsize, moved) + cast_seconds(problem, tile.columns, casts_once)
+
+
+def pass_seconds(problem: Problem, tile: Tile, seconds_a_tile: float, casts_once: bool, into_buffer: bool) -> float:
+    """Of a pass over all tiles. `into_buffer` says that it sums the weights' gradient in fp32, to be rounded later."""
+    tiles = max(problem.tokens / tile.rows, 1) * max(problem.classes / tile.columns, 1)
+    seconds = max(tiles * seconds_a_tile, (tiles - 1) * HOST_SECONDS_PER_TILE)  # with small tiles the host is slower
+    if casts_once:
+        seconds += cast_seconds(problem, problem.classes, casts_once=False)
+    if into_buffer:
+        seconds += stream_seconds(problem.classes * problem.trained_width * (4 + problem.itemsize))
+    return seconds

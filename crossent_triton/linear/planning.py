@@ -1,0 +1,173 @@
+"""From a call's tensors to its `Plan`: describe them as a `Problem`, ask the planner, and add which tokens count."""
+
+import torch
+
+from ..core.backend import uses_kernels
+from ..core.call import Call, accumulator_dtype, required
+from ..core.checks import check_values
+from ..core.layout import token_count
+from ..parallel import shards
+from . import planner
+from .backward import backward_for
+from .distributed import Place, sharded_place, unsharded_place
+from .head import Head
+from .matmul import has_fp32_result, widening_block
+from .operands import all_terms, student_of, teacher_of
+from .plan import Plan
+from .problem import Arriving, Problem, buffers_weight_gradient
+from .routes import GENERAL_ROUTE, Route, preferred_route
+from .strategies import GENERAL_STRATEGY, Strategy
+from .tokens import TakenTokens, has_readable_tiles, needs_copy, take_tokens
+
+
+def make_plan(call: Call[Head], strategy: type[Strategy] | None = None) -> Plan:
+    """Decide all about a call. `strategy` is the one that a traced graph has the buffers for."""
+    problem = problem_of(call)
+    route, place = route_and_place(call, problem)
+    check_values(call.targets, place.vocabulary, call.objective.ignore_index)
+    return plan_for(call, problem, route, place, take_tokens(call), strategy)
+
+
+def problem_of(call: Call[Head]) -> Problem:
+    """As far as shapes and dtypes tell, before the labels are read and the other ranks asked. It works while tracing."""
+    request, needs, hidden, selected = call.request, call.needs, call.student.hidden, call.targets.selected
+    student, teacher, dtype = student_of(call), teacher_of(call), required(request.dtype)
+    weights = [term.weight for term in student.terms]
+    teacher_weights = [] if teacher is None else [term.weight for term in teacher.terms]
+    trained_width = student.main.weight.width if "weight" in needs else 0
+    if student.adapter is not None and "adapter_weight" in needs:
+        trained_width += student.adapter.weight.width
+    matmul_results = (dtype, accumulator_dtype(hidden))  # the dtypes that a matmul can write
+    tokens = token_count(hidden)
+    return Problem(
+        tokens=tokens,
+        all_tokens=tokens,
+        width=sum([weight.width for weight in weights]),
+        classes=call.student.weight.shape[0] if request.vocab_size is None else request.vocab_size,
+        route=preferred_route(call),
+        backward=backward_for(request),
+        itemsize=dtype.itemsize,
+        logits_itemsize=required(request.logits_dtype).itemsize,
+        teacher_width=sum([weight.width for weight in teacher_weights]),
+        arriving=arriving_in(call),
+        needs_hidden="hidden" in needs or "adapter_hidden" in needs,
+        trained_width=trained_width,
+        needs_bias="bias" in needs,
+        needs_probabilities="probabilities" in needs,
+        always_buffers=dtype == torch.float16 or any([each.gradient_dtype not in matmul_results for each in weights]),
+        needs_whole_rows=request.divergence == "mixture",
+        record_words=record_words(call),
+        selected=0 if selected is None else selected.shape[1],
+        hidden_copy_bytes=dtype.itemsize + (0 if hidden.dtype == dtype else hidden.dtype.itemsize),
+        cast_width=sum([weight.width for weight in weights + teacher_weights if weight.needs_cast]),
+        plain=not uses_kernels(hidden),
+    )
+
+
+def arriving_in(call: Call[Head]) -> Arriving:
+    request = call.request
+    if request.reduction is None and request.entropy:
+        return "entropy"
+    if "probabilities" in call.needs or call.targets.selected is not None:
+        return "any"
+    if request.reduction is None:
+        return "log_probs"
+    return "scalar" if request.reduced else "per_token"
+
+
+def record_words(call: Call[Head]) -> int:
+    request = call.request
+    words = 8 + 2 * (request.entropy + request.argmax + request.log_sum_sq_probs)
+    if request.divergence is not None:
+        words += 10 if request.divergence == "mixture" else 6
+    return words
+
+
+def route_and_place(call: Call[Head], problem: Problem) -> tuple[type[Route], Place]:
+    """The route that the call can really take, which is the same on all ranks, and this rank's classes."""
+    ready = problem.route is not GENERAL_ROUTE and problem.route.can_read(call)
+    if call.request.process_group is None:
+        place = unsharded_place(call)
+    else:
+        # Ranks whose problems differ could cut different tiles, and their collectives would not match.
+        must_match = in_any_layout(call, problem)._replace(classes=0, route=GENERAL_ROUTE)
+        place, ready = sharded_place(call, ready, must_match)
+    return problem.route if ready else GENERAL_ROUTE, place
+
+
+def plan_for(
+    call: Call[Head],
+    problem: Problem,
+    route: type[Route],
+    place: Place,
+    tokens: TakenTokens,
+    strategy: type[Strategy] | None,
+) -> Plan:
+    """Complete the problem with what is known only when the call runs, and have its schedule chosen."""
+    request, budget, preferred = call.request, call.request.max_workspace_bytes, problem.route
+    count = planner.rounded_up(tokens.count)
+    problem = problem._replace(
+        tokens=count,
+        # Only a budget needs the ignored tokens' few bytes. Without them, more batches share a cached schedule.
+        all_tokens=count if budget is None else planner.rounded_up(problem.all_tokens),
+        classes=place.widest,
+        route=route,
+        traced=strategy is not None,
+        widening_block=widening_block(call.student.hidden.is_cpu) if widens(call, problem) else 0,
+        ranks=shards.ranks_in(request.process_group),
+    )
+    if budget is not None:
+        planner.check_budget(budget, least_budget(call, problem, preferred))
+    if request.process_group is None:
+        problem = as_laid_out(call, problem, tokens)
+    elif budget is not None:  # strides may differ between ranks, and schedules must not
+        problem = in_any_layout(call, problem)
+    if strategy is not None and not strategy.is_possible(problem):  # it was traced for a route that is not taken
+        strategy = GENERAL_STRATEGY
+    schedule = planner.choose(problem, budget, strategy)
+    buffers = schedule.backward is not None and buffers_weight_gradient(problem, schedule.backward, tokens.count)
+    return Plan(schedule, route, place, tokens, buffers, saved_tokens=tokens.count, saved_classes=place.classes)
+
+
+def widens(call: Call[Head], problem: Problem) -> bool:
+    """Whether any matmul will widen its operands to fp32 itself, for want of one in PyTorch that has such a result."""
+    hidden, dtypes = call.student.hidden, (call.request.dtype, call.request.teacher_dtype)
+    if hidden.is_cpu and problem.backward.always_widens_on_cpu:
+        return True
+    return any(each is not None and each.itemsize < 4 and not has_fp32_result(hidden.device, each) for each in dtypes)
+
+
+def in_any_layout(call: Call[Head], problem: Problem) -> Problem:
+    """With every copy that the operands could need, whatever their strides are and whichever tokens are ignored."""
+    probabilities, teacher_bias = call.targets.probabilities, None if call.teacher is None else call.teacher.bias
+    by_class = (call.student.bias, teacher_bias, call.targets.class_weights)
+    return problem._replace(
+        hidden_copy_bytes=max([term.weight.dtype.itemsize + term.hidden.dtype.itemsize for term in all_terms(call)]),
+        cast_width=problem.width + problem.teacher_width if problem.route.takes_any_strides else problem.cast_width,
+        target_copy_bytes=0 if probabilities is None else 2 * probabilities.dtype.itemsize,
+        class_copy_bytes=sum([each.dtype.itemsize for each in by_class if each is not None]),
+    )
+
+
+def as_laid_out(call: Call[Head], problem: Problem, tokens: TakenTokens) -> Problem:
+    """With only the copies that these very operands need."""
+    terms, probabilities, hidden_copy_bytes = all_terms(call), call.targets.probabilities, 0
+    if any(needs_copy(hidden, weight.dtype, tokens) for hidden, weight in terms):
+        for hidden, weight in terms:
+            is_copied_twice = hidden.dtype != weight.dtype or hidden.dim() > 2  # gathered, and then made an operand
+            copies = weight.dtype.itemsize + (hidden.itemsize if is_copied_twice else 0)
+            hidden_copy_bytes = max(hidden_copy_bytes, copies)
+    if call.request.max_workspace_bytes is None:  # the other copies matter only to a budget
+        return problem._replace(hidden_copy_bytes=hidden_copy_bytes)
+    problem = in_any_layout(call, problem)._replace(hidden_copy_bytes=hidden_copy_bytes)
+    if problem.route.takes_any_strides:
+        problem = problem._replace(cast_width=sum(weight.width for _, weight in terms if weight.needs_copy))
+    if probabilities is not None and has_readable_tiles(probabilities):
+        problem = problem._replace(target_copy_bytes=0)
+    return problem
+
+
+def least_budget(call: Call[Head], problem: Problem, preferred: type[Route]) -> int:
+    """What is enough for any call of these shapes and options: on either route, compiled or not, for any labels."""
+    problems = [problem._replace(tokens=problem.all_tokens, route=route) for route in {preferred, GENERAL_ROUTE}]
+    return max(planner.least_workspace(in_any_layout(call, each)) for each in problems)

@@ -1,0 +1,183 @@
+"""PyTorch's matmul with an fp32 result, and then the row maths, as for logits that a user gives."""
+
+import torch
+from torch import Tensor
+
+from ...core import selection
+from ...core.backend import backend_for, uses_kernels
+from ...core.call import new_records, required
+from ...core.options import Request
+from ...kernels.arguments import Batch, Gradients, PerToken, Upstream
+from ...logits import passes
+from ...parallel import shards
+from .. import costs, fp16
+from ..backward import TileGradient
+from ..matmul import matmul
+from ..operands import Operands
+from ..problem import SMALLEST_SIDE, Problem, Tile, ample_columns, padded
+from ..tiles import Chunk, RowStatistics, columns_of
+from .base import ColumnLimit, GradientRequest, Route
+
+# The most tiles of a chunk whose records wait to be merged.
+MERGED_AT_ONCE = 16
+
+
+class LibraryRoute(Route):
+    gradient_has_factor = False
+    takes_any_strides = True
+
+    def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
+        if self.tiles.size.columns >= self.tiles.classes:
+            batch = self.batch(chunk, self.tiles.all_columns, stored)
+            self.gather_selected(chunk, batch, found)
+            passes.row_statistics(batch, self.call, found.records, results)
+        else:
+            self.merged_statistics(chunk, found, results)
+        shards.all_reduce(found.selected_logits, self.tiles.group)
+
+    def gradient(self, chunk: Chunk, columns: slice, request: GradientRequest) -> TileGradient:
+        is_stored = request.stored is not None
+        batch = self.tiles.batch(chunk.rows, columns, request.stored) if is_stored else self.batch(chunk, columns)
+        if request.dprobabilities is not None:
+            gradients = Gradients(probabilities=request.dprobabilities)
+            self.write(gradients, batch, request.found, required(request.true_upstream))
+        return self.gradient_of(batch, request.found, request.upstream, may_overwrite=not is_stored)
+
+    def statistics_and_gradient(
+        self, chunk: Chunk, found: RowStatistics, results: PerToken, upstream: Tensor
+    ) -> TileGradient:
+        tiles, batch = self.tiles, self.batch(chunk, self.tiles.all_columns)
+        logits = required(batch.logits)
+        # One pass may have to be made again from the logits, so its gradient cannot take their place.
+        has_own_buffer = logits.dtype != tiles.dtype
+        if has_own_buffer and uses_kernels(logits) and tiles.group is None and not fp16.needs_row_factors(self.call):
+            matrix, guess = (
+                tiles.new_tile(tiles.dtype, *logits.shape),
+                torch.stack([upstream, torch.ones_like(upstream)]),
+            )
+            _, verify = passes.statistics_and_gradient(batch, self.call, guess, 1.0, matrix, found.records, results)
+            verify(upstream)
+            return TileGradient(matrix)
+        passes.row_statistics(batch, self.call, found.records, results)
+        return self.gradient_of(batch, found, Upstream(dreduced=upstream), may_overwrite=True)
+
+    def logits(self, head: Operands, columns: slice, out: Tensor | None = None) -> Tensor:
+        """Of a chunk's student or teacher."""
+        tiles = self.tiles
+        if out is None:
+            dtype = required(self.call.request.logits_dtype)
+            out = tiles.new_tile(dtype, len(head.main.hidden), columns.stop - columns.start)
+        for term in head.terms:
+            for span in tiles.matmul_spans(columns, term.weight.needs_copy):
+                part = columns_of(out, span, columns)
+                plus: Tensor | None = part  # an adapter adds to what is there
+                if term is head.main:
+                    plus = None if head.bias is None else head.bias[span].to(out.dtype)
+                matmul(part, term.hidden, term.weight.operand(span).t(), plus, tiles.block)
+        return out
+
+    def batch(self, chunk: Chunk, columns: slice, out: Tensor | None = None) -> Batch:
+        """Make a tile's logits, the student's in `out` if that is given, and put its targets beside them."""
+        teacher_logits = None if chunk.teacher is None else self.logits(chunk.teacher, columns)
+        return self.tiles.batch(chunk.rows, columns, self.logits(chunk.student, columns, out), teacher_logits)
+
+    def gather_selected(self, chunk: Chunk, batch: Batch, found: RowStatistics) -> None:
+        """Add the logits of the selected classes that are in this tile to `found`, where they start at zero."""
+        if found.selected_logits is not None:
+            classes = required(self.tiles.tokens.targets.selected)[chunk.rows]
+            found.selected_logits.add_(selection.gathered(required(batch.logits), classes, batch.first_class))
+
+    def merged_statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken) -> None:
+        """Where a tile has only some classes: each gives a record a token, and those are merged."""
+        tiles, objective, features, hidden = (
+            self.tiles,
+            self.call.objective,
+            self.tiles.features,
+            self.call.student.hidden,
+        )
+        backend, column_spans, targets = (
+            backend_for(hidden),
+            tiles.column_spans(),
+            tiles.batch(chunk.rows, tiles.all_columns),
+        )
+        waiting = new_records(hidden, features, min(len(column_spans), MERGED_AT_ONCE), len(found.records))
+        count = 0
+        for columns in column_spans:
+            batch = self.batch(chunk, columns)
+            self.gather_selected(chunk, batch, found)
+            backend.row_pass(batch, objective, features, records=waiting[count])
+            del batch  # or two tiles would be alive at once
+            count, is_last = count + 1, columns is column_spans[-1]
+            if is_last or count == len(waiting):
+                has_every_class = is_last and tiles.group is None
+                own_results = results if has_every_class else None
+                backend.merge(waiting[:count], targets, objective, features, None, found.records, own_results)
+                waiting[0], count = found.records, 1
+        if tiles.group is not None:
+            shards.merge_records(found.records, targets, self.call, features, results=results)
+
+    def gradient_of(self, batch: Batch, found: RowStatistics, upstream: Upstream, may_overwrite: bool) -> TileGradient:
+        """From logits whose statistics are known. With `may_overwrite`, it takes their place if it has their dtype."""
+        matrix, factor = required(batch.logits), None
+        if not may_overwrite or matrix.dtype != self.tiles.dtype:
+            matrix = self.tiles.new_tile(self.tiles.dtype, *matrix.shape)
+        if fp16.needs_row_factors(self.call):
+            factor = fp16.row_factors(found.records, self.tiles.features)
+            dloss = required(upstream.dreduced if upstream.dloss is None else upstream.dloss)
+            upstream = Upstream(dloss=dloss / factor)
+        self.write(Gradients(logits=matrix), batch, found, upstream)
+        return TileGradient(matrix, factor)
+
+    def write(self, gradients: Gradients, batch: Batch, found: RowStatistics, upstream: Upstream) -> None:
+        backend_for(required(batch.logits)).row_pass(
+            batch, self.call.objective, self.tiles.features, known=found.records, upstream=upstream, gradients=gradients
+        )
+
+    @classmethod
+    def stored_dtype(cls, request: Request) -> torch.dtype:
+        return required(request.logits_dtype)
+
+    @classmethod
+    def stored_itemsize(cls, problem: Problem) -> int:
+        return problem.logits_itemsize
+
+    @classmethod
+    def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:
+        return None if whole_rows or problem.needs_whole_rows else ColumnLimit(ample_columns(rows), SMALLEST_SIDE)
+
+    @classmethod
+    def statistics_bytes(cls, problem: Problem, tile: Tile, stores: bool) -> int:
+        logits = 0 if stores else tile.rows * padded(tile.columns) * bytes_a_logit(problem)
+        return logits + costs.row_maths_bytes(problem, tile)
+
+    @classmethod
+    def gradient_bytes(cls, problem: Problem, tile: Tile, from_stored: bool) -> int:
+        overwrites_logits = not from_stored and problem.itemsize == problem.logits_itemsize
+        gradient = 0 if overwrites_logits else tile.rows * padded(tile.columns) * problem.itemsize
+        return gradient + cls.statistics_bytes(problem, tile, from_stored)
+
+    @classmethod
+    def statistics_and_gradient_bytes(cls, problem: Problem, tile: Tile) -> int:
+        return cls.gradient_bytes(problem, tile, from_stored=False)
+
+    @classmethod
+    def statistics_seconds(cls, problem: Problem, tile: Tile, casts_once: bool, stores: bool) -> float:
+        logits = tile.rows * tile.columns * bytes_a_logit(problem)
+        return costs.forward_matmul_seconds(problem, tile, casts_once, logits) + costs.stream_seconds(logits)
+
+    @classmethod
+    def gradient_seconds(cls, problem: Problem, tile: Tile, casts_once: bool, from_stored: bool) -> float:
+        entries = tile.rows * tile.columns
+        writing = costs.stream_seconds(entries * problem.itemsize)
+        if from_stored:
+            return writing + costs.stream_seconds(entries * problem.logits_itemsize)
+        return writing + cls.statistics_seconds(problem, tile, casts_once, stores=False)
+
+    @classmethod
+    def statistics_and_gradient_seconds(cls, problem: Problem, tile: Tile, casts_once: bool) -> float:
+        return cls.gradient_seconds(problem, tile, casts_once, from_stored=False)
+
+
+def bytes_a_logit(problem: Problem) -> int:
+    """The student's and any teacher's together."""
+    return problem.logits_itemsize * (2 if problem.teacher_width else 1)

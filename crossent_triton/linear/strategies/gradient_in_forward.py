@@ -1,0 +1,131 @@
+"""Forward makes the gradients too, a chunk of whole rows at a time, and backward only scales them.
+
+No matmul is repeated, and no logit outlives its chunk. It works where the gradient that arrives later is only a scale:
+one number for a reduced loss, or one for each token if the head is frozen, since then no sum runs over tokens.
+"""
+
+from torch import Tensor
+
+from ...core.call import Call, Scores, Tensors, accumulator_dtype, required, upstream_of
+from ...core.layout import sliced
+from ...parallel import shards
+from .. import costs, fp16
+from ..backward import backward_for
+from ..head import Head, HeadGradients
+from ..problem import Problem, Schedule, Tile
+from ..routes import Route
+from ..tiles import of_rows
+from ..tokens import Tokens
+from .base import Strategy, unflattened
+from .gradients import gradients_to_fill, new_sums, store_by_class, store_by_token, zero_gradients
+from .tiled_backward import tiled_backward, tiled_backward_bytes
+
+
+def only_scales(dscores: Scores) -> bool:
+    """Whether the gradients that have arrived are of the kind that forward prepared for."""
+    return dscores.logsumexp is None and dscores.entropy is None
+
+
+class GradientInForward(Strategy):
+    name = "gradient_in_forward"
+    own_tensor_count = 1 + len(HeadGradients._fields)
+    needs_whole_rows = True
+
+    @classmethod
+    def new_own_tensors(cls, call: Call[Head], route: type[Route], tokens: int, classes: int) -> Tensors:
+        """The upstream gradient that forward assumes for every token's loss, and the gradients' sums for it."""
+        hidden = call.student.hidden
+        assumed = hidden.new_empty((), dtype=accumulator_dtype(hidden))
+        return assumed, *new_sums(call.student, call.needs, tokens, classes)
+
+    def forward(self, call: Call[Head]) -> tuple[Scores, Tensors]:
+        route, saved, results = self.start_forward(call)
+        tiles, backward = route.tiles, backward_for(call.request)(route.tiles)
+        _, *buffers = saved.own
+        assumed, sums = fp16.safe_upstream(call, tiles.tokens), HeadGradients(*buffers)
+        # A traced call's buffers also have rows for ignored tokens, and for padding.
+        if self.plan.saved_tokens > tiles.tokens.count:
+            for total in sums.by_token().values():
+                total[tiles.tokens.count :] = 0
+        in_use = {name: sliced(total, tiles.all_rows) for name, total in sums.by_token().items()}
+        in_use |= {name: sliced(total, tiles.all_columns) for name, total in sums.by_class().items()}
+        sums = HeadGradients(**in_use)
+
+        for rows in tiles.row_spans():
+            chunk = tiles.chunk(rows)
+            gradient = route.statistics_and_gradient(chunk, of_rows(saved.found, rows), of_rows(results, rows), assumed)
+            backward.multiply(gradient, chunk, tiles.all_columns, sums)
+            if gradient.factor is not None:
+                for total in sums.by_token().values():
+                    sliced(total, rows).mul_(gradient.factor[:, None])
+            del chunk, gradient  # or two would be alive at once
+        for total in sums.by_token().values():
+            shards.all_reduce(total, tiles.group)
+        return self.finish_forward(tiles, saved._replace(own=(assumed, *buffers)), results)
+
+    def backward(self, call: Call[Head], saved: Tensors, dscores: Scores) -> HeadGradients:
+        plan, from_forward = self.plan, unflattened(saved)
+        if not only_scales(dscores):
+            return tiled_backward(call, plan, from_forward, dscores)
+        if plan.tokens.count == 0:
+            return zero_gradients(call)
+        assumed, *buffers = from_forward.own
+        tokens, out = Tokens(call, plan.tokens), gradients_to_fill(call, plan.place.classes)
+        # A traced graph may be run for fewer gradients than forward has summed.
+        summed = HeadGradients(*buffers)
+        sums = HeadGradients(**{name: getattr(summed, name) for name in call.needs})
+        scale = self.scale(call, tokens, dscores, from_forward.denominator, required(assumed))
+        store_by_token(out, sums, scale, tokens)
+        store_by_class(out, slice(0, plan.place.classes), sums, scale)
+        return out
+
+    @staticmethod
+    def scale(call: Call[Head], tokens: Tokens, dscores: Scores, denominator: Tensor | None, assumed: Tensor) -> Tensor:
+        """The true upstream gradient over the assumed one: a 0-d tensor, or one number for each taken token."""
+        upstream = upstream_of(dscores, denominator, call.request)
+        if upstream.dreduced is not None:
+            return tokens.share_of(upstream) / assumed
+        # Where only statistics were asked for, forward took the loss to be minus the log-probability.
+        dloss = upstream.dloss if upstream.dloss is not None else -required(upstream.dlog_probs)
+        return tokens.zero_if_ignored(required(tokens.take(dloss)) / assumed)
+
+    def flops(self, call: Call[Head], dscores: Scores | None) -> int:
+        if dscores is not None and only_scales(dscores):
+            return 0
+        return self.logits_flops(call) + self.gradient_flops(call)
+
+    @classmethod
+    def is_possible(cls, problem: Problem) -> bool:
+        is_frozen = not (problem.trained_width or problem.needs_bias)
+        scales_rows = problem.arriving in ("per_token", "log_probs")
+        return problem.needs_gradient and (problem.arriving == "scalar" or (scales_rows and is_frozen))
+
+    @classmethod
+    def makes_tiles_in_backward(cls, problem: Problem) -> bool:
+        return problem.needs_gradient and problem.arriving == "log_probs"  # should the log-sum-exp get a gradient
+
+    @classmethod
+    def held_bytes(cls, problem: Problem) -> int:
+        """The parameters' sums. That of the hidden states is the one buffer that a budget leaves out."""
+        total = problem.classes * (problem.trained_width + problem.needs_bias) * problem.word
+        if problem.arriving == "log_probs":  # a backward in tiles would need a second such buffer
+            total += problem.all_tokens * problem.width * problem.word
+        return total
+
+    @classmethod
+    def forward_bytes(cls, problem: Problem, tile: Tile) -> int:
+        route, whole_rows = problem.route, Tile(tile.rows, problem.classes)
+        multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.gradient_has_factor)
+        return route.statistics_and_gradient_bytes(problem, tile) + multiplying
+
+    @classmethod
+    def backward_bytes(cls, problem: Problem, tile: Tile) -> int:
+        return tiled_backward_bytes(problem, tile, from_stored=False)
+
+    @classmethod
+    def seconds(cls, problem: Problem, schedule: Schedule) -> float:
+        """Backward is taken to find what forward prepared for."""
+        visit, casts_once = problem.route.forward_visit(problem, schedule.forward), schedule.casts_once
+        each = problem.route.statistics_and_gradient_seconds(problem, schedule.forward, casts_once)
+        each += problem.backward.seconds(problem, visit, casts_once, into_buffer=True)
+        return costs.pass_seconds(problem, visit, each, casts_once, into_buffer=True)
