@@ -1,7 +1,7 @@
 """The records that pass from a public function to the code that computes it, and back."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ Tensors = Sequence[Tensor | None]
 # A record of the tensors that make up one model's logits: `Logits`, or a head. A call has the student's, and for a
 # divergence also the teacher's.
 Side = tuple[Tensor | None, ...]
+# Spelt out, because mypy would not infer that any `Call` is a `Call[Side]`.
+AnySide = TypeVar("AnySide", bound=Side, covariant=True)
 
 
 class TokenStats(NamedTuple):
@@ -43,12 +45,12 @@ class Targets(NamedTuple):
     normalizer: Tensor | None = None
 
 
-class Call[S: Side](NamedTuple):
+class Call(NamedTuple, Generic[AnySide]):  # noqa: UP046
     """One call of a public function, with its arguments checked."""
 
-    student: S
+    student: AnySide
     targets: Targets
-    teacher: S | None
+    teacher: AnySide | None
     objective: Objective
     request: Request
     needs: tuple[str, ...] = ()  # the names of the tensors that need a gradient, which `Operator.run` fills in

@@ -48,7 +48,8 @@ def linear_cross_entropy(
 ) -> Tensor: ...
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[True], **keywords: Unpack[LinearKeywords]
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, return_stats: Literal[True],
+    **keywords: Unpack[LinearKeywords]
 ) -> tuple[Tensor, TokenStats]: ...
 @overload
 def linear_cross_entropy(

@@ -29,7 +29,7 @@ def make_plan(call: Call[Head], strategy: type[Strategy] | None = None) -> Plan:
 
 
 def problem_of(call: Call[Head]) -> Problem:
-    """As far as shapes and dtypes tell, before the labels are read and the other ranks asked. It works while tracing."""
+    """As far as shapes and dtypes tell, before the labels or the other ranks are asked. It works while tracing."""
     request, needs, hidden, selected = call.request, call.needs, call.student.hidden, call.targets.selected
     student, teacher, dtype = student_of(call), teacher_of(call), required(request.dtype)
     weights = [term.weight for term in student.terms]
@@ -105,7 +105,7 @@ def plan_for(
 ) -> Plan:
     """Complete the problem with what is known only when the call runs, and have its schedule chosen."""
     request, budget, preferred = call.request, call.request.max_workspace_bytes, problem.route
-    count = planner.rounded_up(tokens.count)
+    count = planner.rounded_up(tokens.size)
     problem = problem._replace(
         tokens=count,
         # Only a budget needs the ignored tokens' few bytes. Without them, more batches share a cached schedule.
@@ -125,8 +125,8 @@ def plan_for(
     if strategy is not None and not strategy.is_possible(problem):  # it was traced for a route that is not taken
         strategy = GENERAL_STRATEGY
     schedule = planner.choose(problem, budget, strategy)
-    buffers = schedule.backward is not None and buffers_weight_gradient(problem, schedule.backward, tokens.count)
-    return Plan(schedule, route, place, tokens, buffers, saved_tokens=tokens.count, saved_classes=place.classes)
+    buffers = schedule.backward is not None and buffers_weight_gradient(problem, schedule.backward, tokens.size)
+    return Plan(schedule, route, place, tokens, buffers, saved_tokens=tokens.size, saved_classes=place.classes)
 
 
 def widens(call: Call[Head], problem: Problem) -> bool:

@@ -64,13 +64,17 @@ class Problem(NamedTuple):
     widening_block: int = 0  # the side of the blocks in which matmuls are widened to fp32, if any are
     ranks: int = 1
 
+    if TYPE_CHECKING:  # mypy takes a tuple that holds classes to be unhashable
+
+        def __hash__(self) -> int: ...
+
     @property
     def needs_gradient(self) -> bool:
         return self.needs_hidden or self.trained_width > 0 or self.needs_bias or self.needs_probabilities
 
     @property
     def has_gradient_by_token(self) -> bool:
-        """Whether backward is charged a matmul by the head. A probability target's gradient is taken to cost as much."""
+        """Whether backward is charged a matmul by the head. A target's gradient is taken to cost as much."""
         return self.needs_hidden or self.needs_probabilities
 
     @property

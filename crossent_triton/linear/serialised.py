@@ -55,7 +55,7 @@ def serialised(plan: Plan, call: Call[Head]) -> tuple[Tensor, Tensor]:
         casts_once=schedule.casts_once,
         buffers_weight_gradient=plan.buffers_weight_gradient,
         **plan.place._asdict(),
-        tokens=tokens.count,
+        tokens=tokens.size,
         masks_ignored=tokens.masks_ignored,
         saved_tokens=plan.saved_tokens,
         saved_classes=plan.saved_classes,
@@ -63,7 +63,7 @@ def serialised(plan: Plan, call: Call[Head]) -> tuple[Tensor, Tensor]:
     )
     indices = call.student.hidden.new_zeros(token_count(call.student.hidden), dtype=torch.int64)
     if tokens.indices is not None:
-        indices[: tokens.count] = tokens.indices
+        indices[: tokens.size] = tokens.indices
     return torch.tensor(numbers, device="cpu"), indices
 
 

@@ -33,7 +33,7 @@ class RowStatistics(NamedTuple):
 
 def of_rows[Record: (PerToken, Upstream, RowStatistics)](record: Record, rows: slice) -> Record:
     """The same record for some tokens. A 0-d tensor is for every token, and stays as it is."""
-    return record._make([each if each is None or each.dim() == 0 else sliced(each, rows) for each in record])
+    return type(record)._make([x if x is None or x.dim() == 0 else sliced(x, rows) for x in record])
 
 
 class Tiles:

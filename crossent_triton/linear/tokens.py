@@ -44,7 +44,7 @@ def tile_of(probabilities: Tensor, rows: slice, columns: slice) -> Tensor:
 class TakenTokens(NamedTuple):
     """Which of a call's tokens reach the matmuls. This is what a plan holds of them."""
 
-    count: int
+    size: int
     indices: Tensor | None = None  # None if all are taken
     masks_ignored: bool = False  # ignored tokens are taken too, because a CUDA graph cannot know how many they are
 
@@ -71,7 +71,7 @@ class Tokens:
     """Moves tensors between all of a call's tokens and those that are taken. `targets` are those of the taken."""
 
     def __init__(self, call: Call[Head], taken: TakenTokens) -> None:
-        self.taken, self.count, self.indices = taken, taken.count, taken.indices
+        self.taken, self.count, self.indices = taken, taken.size, taken.indices
         self.total, self.targets = token_count(call.student.hidden), call.targets
         if self.indices is not None:
             names = ("labels", "token_weights", "temperatures", "selected")

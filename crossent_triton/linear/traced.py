@@ -6,6 +6,7 @@ eager mode, and goes to backward beside the saved tensors.
 """
 
 import operator
+from typing import cast
 
 import torch
 
@@ -89,7 +90,7 @@ def better_strategy(*fields: object) -> tuple[str, int]:
 def most_classes(call: Call[Head]) -> int:
     """A bound on this rank's classes that needs no word from the other ranks."""
     rows, vocab_size = call.student.weight.shape[0], call.request.vocab_size
-    return rows if vocab_size is None else torch.sym_min(rows, vocab_size)
+    return rows if vocab_size is None else cast(int, torch.sym_min(rows, vocab_size))
 
 
 def traced_buffers(call: Call[Head]) -> Saved:

@@ -94,7 +94,7 @@ def test_a_fine_tune_follows_the_bf16_curve(accuracy):
 
 
 def test_a_card_without_fp8_says_so(monkeypatch):
-    monkeypatch.setattr(precision, "has_fp8", lambda device: False)
+    monkeypatch.setattr("crossent_triton.linear.backward.fp8.has_fp8", lambda device: False)
     hidden, head, _, target = operands()
     with pytest.raises(ValueError, match=r"backward_dtype.*8\.9"):
         linear_cross_entropy(hidden, head, target, **FP8)

@@ -27,7 +27,7 @@ class TileGradient(NamedTuple):
 
 
 class DenseBackward:
-    """An approximation subclasses this, and overrides `multiply_main` and the costs. An adapter and a bias stay exact."""
+    """An approximation subclasses this, to override `multiply_main` and the costs. Adapter and bias stay exact."""
 
     prefers_whole_rows: ClassVar[bool] = False  # whether a tile of all classes is worth its memory
     always_widens_on_cpu: ClassVar[bool] = False  # whether its matmuls take fp32 blocks there, whatever the operands
@@ -73,7 +73,7 @@ class DenseBackward:
         dhidden: Tensor | None,
         dweight: Tensor | None,
     ) -> None:
-        """Both matmuls of one term, for the tile of these `rows` and `columns`. The first tile to reach a sum sets it."""
+        """Both matmuls of one term, for the tile of these `rows` and `columns`. The first to reach a sum sets it."""
         if dhidden is not None:
             for span in self.tiles.matmul_spans(columns, term.weight.needs_copy):
                 so_far = dhidden if span.start > 0 else None

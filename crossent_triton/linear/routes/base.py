@@ -32,7 +32,7 @@ class GradientRequest(NamedTuple):
     stored: Tensor | None = None  # what `statistics` stored of the tile. Without it, the logits are made again
     # For each row, the size of any entries that the caller will write over the gradient. Its factor must suit those.
     largest_entry: Tensor | None = None
-    # Where a probability target's gradient goes. No matmul follows, so it has its own upstream, never rescaled for fp16.
+    # Where a probability target's gradient goes. No matmul follows, so its upstream is never rescaled for fp16.
     dprobabilities: Tensor | None = None
     true_upstream: Upstream | None = None
 

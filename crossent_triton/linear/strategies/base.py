@@ -75,7 +75,7 @@ class Strategy(Step[Head]):
 
     def start_forward(self, call: Call[Head]) -> tuple[Route, Saved, PerToken]:
         """The route over forward's tiles, and empty buffers for what is saved and for the taken tokens' results."""
-        plan, count = self.plan, self.plan.tokens.count
+        plan, count = self.plan, self.plan.tokens.size
         found = new_row_statistics(call, plan.route, plan.saved_tokens)
         if plan.saved_tokens > count:  # a custom operator's outputs should not depend on what memory held
             for each in found:
@@ -114,7 +114,7 @@ class Strategy(Step[Head]):
         return self.flops_at_width(sum(matrix.shape[-1] for matrix in matrices))
 
     def flops_at_width(self, width: int) -> int:
-        return 2 * self.plan.tokens.count * self.plan.place.classes * width
+        return 2 * self.plan.tokens.size * self.plan.place.classes * width
 
     # What the planner asks:
 

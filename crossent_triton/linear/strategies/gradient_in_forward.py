@@ -67,7 +67,7 @@ class GradientInForward(Strategy):
         plan, from_forward = self.plan, unflattened(saved)
         if not only_scales(dscores):
             return tiled_backward(call, plan, from_forward, dscores)
-        if plan.tokens.count == 0:
+        if plan.tokens.size == 0:
             return zero_gradients(call)
         assumed, *buffers = from_forward.own
         tokens, out = Tokens(call, plan.tokens), gradients_to_fill(call, plan.place.classes)

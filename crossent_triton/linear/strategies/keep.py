@@ -30,7 +30,7 @@ class Keep(Strategy):
         """The part of the buffer that is in use: the taken tokens by this rank's classes."""
         (buffer,) = saved.own
         # Backward writes each label's entry, the same every time. Through `.data`, autograd does not count that.
-        kept, classes = sliced(required(buffer).data, slice(0, self.plan.tokens.count)), self.plan.place.classes
+        kept, classes = sliced(required(buffer).data, slice(0, self.plan.tokens.size)), self.plan.place.classes
         return kept if kept.shape[1] == classes else kept[:, :classes]
 
     def can_use_kept(self, dscores: Scores) -> bool:

@@ -31,7 +31,7 @@ def tiled_backward(
     call: Call[Head], plan: Plan, saved: Saved, dscores: Scores, stored: Tensor | None = None
 ) -> HeadGradients:
     """The call's gradients. `stored` is what the route stored in forward; without it, the logits are made again."""
-    if plan.tokens.count == 0:
+    if plan.tokens.size == 0:
         return zero_gradients(call)
     out = gradients_to_fill(call, plan.place.classes)
     tiles = Tiles(call, plan, required(plan.schedule.backward))
@@ -42,7 +42,7 @@ def tiled_backward(
     parameters = out.by_class()
     direct = [] if plan.buffers_weight_gradient else [name for name in parameters if name != "bias"]
     summed = [name for name in (*out.by_token(), *parameters) if name not in direct]
-    sums = new_sums(call.student, summed, plan.tokens.count, min(tiles.size.columns, tiles.classes))
+    sums = new_sums(call.student, summed, plan.tokens.size, min(tiles.size.columns, tiles.classes))
 
     chunk, factors = None, {}
     for columns in tiles.column_spans():
