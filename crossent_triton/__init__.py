@@ -24,6 +24,7 @@ __all__ = [
     "token_stats",
 ]
 
-# Pickles name a class by its module: the public one from now on, and this one in those of 0.1.0.
+# A pickle names a class by its module. Naming the public one lets the class move without breaking stored results.
 TokenStats.__module__ = __name__
+# Pickles of 0.1.0 look for it in `crossent_triton.request`.
 sys.modules[f"{__name__}.request"] = call

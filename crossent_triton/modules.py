@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any, Generic, Literal, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -22,51 +22,59 @@ if TYPE_CHECKING:
 # What a call returns, which `return_stats` decides.
 Result = TypeVar("Result", default=Tensor)
 WithStats = tuple[Tensor, TokenStats]
+# Pickles hold each option as an attribute of its own name.
 SHARED_OPTIONS = (
     "ignore_index", "reduction", "label_smoothing", "logit_scale", "softcap", "z_loss", "normalizer", "return_stats",
     "process_group", "vocab_start",
 )  # fmt: skip
 
 
-class Options(nn.Module):
-    """A module whose attributes named in `OPTIONS` are keywords of its function."""
+class LossModule(nn.Module):
+    """The base of both modules. It stores the options named in `OPTIONS`, and passes them to each call as keywords."""
 
     OPTIONS: tuple[str, ...]
 
-    def keep(self, given: dict[str, Any]) -> None:
-        options = {name: given[name] for name in self.OPTIONS}
-        check_options(**{**options, "normalizer": 1} if isinstance(options["normalizer"], Tensor) else options)
+    def store_options(self, arguments: dict[str, object]) -> None:
+        """Check those of the constructor's `arguments` that `OPTIONS` names, and make each an attribute."""
+        options = {name: arguments[name] for name in self.OPTIONS}
+        # A tensor is checked with each call. Here a number stands for it, to check that the reduction can take one.
+        is_tensor = isinstance(options["normalizer"], Tensor)
+        check_options(**{**options, "normalizer": 1} if is_tensor else options)
         for name, value in options.items():
             setattr(self, name, value)
 
     def keywords(self, normalizer: Tensor | float | None, token_weight: Tensor | None) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("weight", *self.OPTIONS)}
-        return {**options, "token_weight": token_weight, **({} if normalizer is None else {"normalizer": normalizer})}
+        """The keywords for one call of the function. A `normalizer` given with the call replaces the module's."""
+        keywords = {name: getattr(self, name) for name in ("weight", *self.OPTIONS)}
+        keywords["token_weight"] = token_weight
+        if normalizer is not None:
+            keywords["normalizer"] = normalizer
+        return keywords
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A process group cannot be copied, and a copy of the module belongs to the same one."""
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A deep copy that shares the process group, which cannot be copied."""
         memo[id(self.process_group)] = self.process_group
         memo[id(self)] = twin = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
 
-class CrossEntropyLoss(Options, nn.CrossEntropyLoss, Generic[Result]):
+class CrossEntropyLoss(LossModule, nn.CrossEntropyLoss, Generic[Result]):
     """`cross_entropy` with its options fixed. `normalizer` may also be given with each call, as `token_weight` is."""
 
     OPTIONS = (*SHARED_OPTIONS, "inplace")
 
     @overload
     def __init__(
-        self: CrossEntropyLoss[WithStats], *arguments: Any, return_stats: Literal[True], **keywords: Any
+        self: CrossEntropyLoss[WithStats], *arguments: object, return_stats: Literal[True], **keywords: object
     ) -> None: ...
     @overload
     def __init__(
-        self: CrossEntropyLoss[Tensor], *arguments: Any, return_stats: Literal[False] = ..., **keywords: Any
+        self: CrossEntropyLoss[Tensor], *arguments: object, return_stats: Literal[False] = ..., **keywords: object
     ) -> None: ...
     @overload
     def __init__(
-        self: CrossEntropyLoss[Tensor | WithStats], *arguments: Any, return_stats: bool, **keywords: Any
+        self: CrossEntropyLoss[Tensor | WithStats], *arguments: object, return_stats: bool, **keywords: object
     ) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
@@ -87,7 +95,7 @@ class CrossEntropyLoss(Options, nn.CrossEntropyLoss, Generic[Result]):
         vocab_start: int | None = None,
     ) -> None:
         nn.CrossEntropyLoss.__init__(self, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        self.keep({**locals(), "reduction": self.reduction})
+        self.store_options({**locals(), "reduction": self.reduction})
 
     def forward(  # type: ignore[override]
         self,
@@ -99,11 +107,11 @@ class CrossEntropyLoss(Options, nn.CrossEntropyLoss, Generic[Result]):
     ) -> Result:
         return cast(Result, cross_entropy(input, target, **self.keywords(normalizer, token_weight)))
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # `nn.Module.__call__` is untyped
         __call__ = forward
 
 
-class LinearCrossEntropyLoss(Options, Generic[Result]):
+class LinearCrossEntropyLoss(LossModule, Generic[Result]):
     """An output layer, `self.linear`, and `linear_cross_entropy` on it.
 
     `normalizer` may also be given with each call, as `token_weight` is. Tie the layer with
@@ -120,7 +128,7 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
         num_classes: int,
         *,
         return_stats: Literal[True],
-        **keywords: Any,
+        **keywords: object,
     ) -> None: ...
     @overload
     def __init__(
@@ -129,7 +137,7 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
         num_classes: int,
         *,
         return_stats: Literal[False] = ...,
-        **keywords: Any,
+        **keywords: object,
     ) -> None: ...
     @overload
     def __init__(
@@ -138,7 +146,7 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
         num_classes: int,
         *,
         return_stats: bool,
-        **keywords: Any,
+        **keywords: object,
     ) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
@@ -152,7 +160,7 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
         weight: Tensor | None = None,
         ignore_index: int | None = -100,
         label_smoothing: float = 0.0,
-        options: Any = None,
+        options: object = None,
         logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
@@ -168,7 +176,7 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
     ) -> None:
         super().__init__()
         check_pytorch_options(options)
-        self.keep({**locals(), "ignore_index": -100 if ignore_index is None else ignore_index})
+        self.store_options({**locals(), "ignore_index": -100 if ignore_index is None else ignore_index})
         classes = num_classes if vocab_size is None or process_group is not None else vocab_size
         if classes > num_classes:
             raise ValueError(f"vocab_size is {vocab_size}, but num_classes is only {num_classes}")
@@ -190,11 +198,11 @@ class LinearCrossEntropyLoss(Options, Generic[Result]):
                 "linear must be a plain Linear, without adapters or hooks on its output, which never exists"
             )
 
-        def score(hidden: Tensor) -> Any:
+        def score(hidden: Tensor) -> object:
             keywords = self.keywords(normalizer, token_weight)
             return linear_cross_entropy(hidden, self.linear.weight, target, linear_bias=self.linear.bias, **keywords)
 
         return cast(Result, inside_call(self.linear, input, score))
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # `nn.Module.__call__` is untyped
         __call__ = forward

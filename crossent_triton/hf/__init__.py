@@ -1,4 +1,7 @@
-"""Hugging Face models and TRL's trainers, with their losses computed from the head and never from its logits."""
+"""Hugging Face models and TRL's trainers, with their losses computed from the head and never from its logits.
+
+To follow a fused call, read `patching.py`, then `interception.py`, `deferred.py` and `heads.py`.
+"""
 
 from .patching import patch, unpatch
 from .refusals import NotFusedWarning, UnsupportedModelError

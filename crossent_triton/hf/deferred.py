@@ -1,26 +1,32 @@
 """Logits that are not computed unless something needs their values.
 
-The head returns a `DeferredLogits`, which follows each operation that the model applies to it. So every call is
-checked, and nothing has to be known of the model beforehand. At the first operation that no `Epilogue` can express,
-the head is called after all and the earlier operations are replayed, which gives what the unpatched model would have.
+The head returns a `DeferredLogits`, which records each operation that the model applies to it. So every call is
+checked, and nothing has to be known of the model beforehand. If the logits reach a cross-entropy, it is computed from
+the head. At the first operation that no `LogitTransform` can express, the head is called after all and the recorded
+operations are replayed, which gives what the unpatched model would have.
+
+A `purpose` is what real logits were needed for, in words that end the warning "it needs its logits for ...".
 """
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.torch_internals import constant_when_compiling, is_inside_autograd_function, version_of
+from ..core.tree import map_leaves
 from ..linear.functional import Head
 from ..parallel.head_call import Result
-from .epilogue import Epilogue, after
+from ..parallel.overrides import Method
 from .heads import base_linear, with_bias, with_head
+from .logit_transform import LogitTransform, transform_after
 
+# Python looks for operators on the class and never asks `__getattr__`, so a proxy has to define each of them.
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 OPERATORS = [
     *(f"__{prefix}{name}__" for name in ARITHMETIC for prefix in ("", "r", "i") if prefix + name != "imatmul"),
@@ -28,34 +34,58 @@ OPERATORS = [
 ]
 IN_PLACE_OPERATORS = ("__iadd__", "__imul__", "__itruediv__")
 
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+# Stands for `F.cross_entropy`, and takes its arguments with a proxy as the first.
+CrossEntropy = Callable[..., Tensor]
 
-class Step(NamedTuple):
-    """An operation that was put off. Its operand is the result of an earlier one; the head's is number 0."""
 
-    operand: int
+class TransformKeywords(TypedDict):
+    """The part of a `LogitTransform` that `score_head` takes as keywords."""
+
+    logit_scale: float
+    softcap: float | None
+    vocab_size: int | None
+
+
+class DeferredOperation(NamedTuple):
+    """An operation on logits that was recorded and not run."""
+
+    operand: int  # which result it takes: 0 is the head's output, and n is that of the nth operation
     function: Callable[..., Tensor]
-    position: int
-    others: list[Any]
-    keywords: dict[str, Any]
+    position: int  # of the operand among the positional arguments
+    others: list[object]  # the rest of those
+    keywords: Kwargs
+
+    def run(self, results: list[Tensor]) -> Tensor:
+        before, after = self.others[: self.position], self.others[self.position :]
+        return self.function(*before, results[self.operand], *after, **self.keywords)
 
 
 class HeadCall:
-    """A call of the head that was put off, and what has been done to its result since."""
+    """A call of the head that was deferred, and the operations that have been applied to its output since."""
 
     def __init__(self, layer: nn.Module, hidden: Tensor) -> None:
         self.layer, self.hidden = layer, hidden
         self.grad_enabled, self.autocast = torch.is_grad_enabled(), autocast_dtype(hidden)
         self.version = None if torch.compiler.is_compiling() or hidden.is_inference() else version_of(hidden)
-        self.steps: list[Step] = []
-        self.edits = 0  # steps in place. Each may have changed any earlier result, through a view
-        self.values: list[Tensor] = []  # the result of every step, once one was needed
-        self.needed_for: str | None = None
+        self.operations: list[DeferredOperation] = []
+        self.edits = 0  # counts the operations in place. Each may have changed any earlier result, through a view
+        self.results: list[Tensor] = []  # after a replay: the head's output, and then each operation's
+        self.replayed_for: str | None = None  # the purpose of that replay
         self.is_running = False
-        self.is_scored = False
+        self.is_scored = False  # whether a loss or statistics have been computed from the head
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.replayed_for is not None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Under the autocast that the model called the head in, and without deferring it again."""
+        """For using the head late: under the autocast that the model called it in, and without deferring it again.
+
+        A TypeError, here and in `replay`, makes `intercept` call the model again with real logits.
+        """
         if self.version is not None and not torch.compiler.is_compiling() and self.version != version_of(self.hidden):
             raise TypeError("the input of the output layer was changed in place afterwards")
         device_type, dtype = self.hidden.device.type, self.autocast
@@ -69,45 +99,56 @@ class HeadCall:
             self.is_running = False
 
     def replay(self, purpose: str) -> None:
-        if self.values:
+        """Fill `results`, if that has not been done: call the head after all, and run the recorded operations."""
+        if self.is_replayed:
             return
         if self.grad_enabled and not torch.is_grad_enabled() and is_inside_autograd_function():
-            raise TypeError("an autograd.Function was given the logits")  # and would pass no gradient to them
+            raise TypeError("an autograd.Function was given the logits")  # and would pass no gradient to a proxy
         with self.running(), torch.set_grad_enabled(self.grad_enabled):
-            self.values, self.needed_for = [self.layer(self.hidden)], purpose
-            for operand, function, position, others, keywords in self.steps:
-                self.values.append(function(*others[:position], self.values[operand], *others[position:], **keywords))
+            self.results, self.replayed_for = [self.layer(self.hidden)], purpose
+            for operation in self.operations:
+                self.results.append(operation.run(self.results))
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of the autocast that is on for the tensor's device, or None."""
     device_type = tensor.device.type
     is_enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_enabled else None
 
 
 @torch.compiler.disable
-def eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def eagerly(function: Method, /, *args: object, **kwargs: object) -> object:
+    """Call the function where `torch.compile` does not trace it."""
     return function(*args, **kwargs)
 
 
-class Logits:
-    """Stands for a tensor of logits, and passes `F.cross_entropy` of it to `loss`."""
+class LogitsProxy:
+    """Stands for a tensor of logits in a model's code, and has a tensor's attributes, methods and operators.
 
-    def __init__(self, loss: Callable[..., Tensor]) -> None:
+    `F.cross_entropy` of it goes to `loss`. Every other operation goes to `apply`, which a subclass defines.
+    """
+
+    def __init__(self, loss: CrossEntropy) -> None:
         self.loss, self.is_traced = loss, torch.compiler.is_compiling()
 
-    def dispatch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Logits made outside a trace stay outside. The compiler cannot carry new ones over a graph break."""
+    def dispatch(self, function: Method, *args: object, **kwargs: object) -> object:
+        """Call the function, and keep the compiler out of it unless this proxy was made in a trace.
+
+        The compiler cannot carry the new proxies that the function makes over a graph break.
+        """
         return function(*args, **kwargs) if self.is_traced else eagerly(function, *args, **kwargs)
 
-    def tensor(self, purpose: str) -> Tensor:
+    def materialise(self, purpose: str) -> Tensor:
+        """The real logits, which are computed now if they do not exist yet."""
         raise NotImplementedError
 
-    def like(self) -> Any:
-        """Anything with its shape, dtype and device."""
+    def like(self) -> Tensor | LogitTransform:
+        """Something with the logits' shape, dtype and device, which costs nothing to get."""
         raise NotImplementedError
 
-    def apply(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def apply(self, name: str, function: Method, args: Args, kwargs: Kwargs) -> object:
+        """The result of `function(*args, **kwargs)`, the operation `name`, where this is the first proxy in `args`."""
         raise NotImplementedError
 
     @property
@@ -138,147 +179,173 @@ class Logits:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={list(self.shape)})"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
+        """A tensor's other methods go to `apply`, and its other attributes are read from the real logits."""
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'Tensor' object has no attribute '{name}'")
         if callable(getattr(Tensor, name)):
-            return functools.partial(method(name), self)
-        return getattr(self.tensor(f"`{name}`"), name)
+            return functools.partial(proxy_method(name), self)
+        return getattr(self.materialise(f"`{name}`"), name)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Method, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        """PyTorch calls this in place of any of its functions that is given a proxy."""
         kwargs = kwargs or {}
-        if function is F.cross_entropy and isinstance(args[0], Logits):
+        if function is F.cross_entropy and isinstance(args[0], LogitsProxy):
             return args[0].dispatch(args[0].loss, *args, **kwargs)
         name = name_of(function)
         for each in args:
-            if isinstance(each, Logits):
+            if isinstance(each, LogitsProxy):
                 return each.dispatch(each.apply, name, function, args, kwargs)
-        return on_tensors(name, function, args, kwargs)
+        return call_on_real_logits(name, function, args, kwargs)  # the proxy is in a list, or is a keyword
 
 
 @constant_when_compiling  # a trace cannot read the name of a built-in
-def name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Method) -> str:
     return getattr(function, "__name__", repr(function))
 
 
-def method(name: str) -> Callable[..., Any]:
-    def on_tensor(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def proxy_method(name: str) -> Method:
+    """The method of a proxy that hands the tensor method `name` to `apply`."""
+
+    def on_tensor(tensor: Tensor, *args: object, **kwargs: object) -> object:
         return getattr(tensor, name)(*args, **kwargs)
 
-    def on_logits(self: Logits, *args: Any, **kwargs: Any) -> Any:
+    def on_proxy(self: LogitsProxy, *args: object, **kwargs: object) -> object:
         return self.dispatch(self.apply, name, on_tensor, (self, *args), kwargs)
 
-    return on_logits
+    return on_proxy
 
 
 for operator in OPERATORS:
-    setattr(Logits, operator, method(operator))
+    setattr(LogitsProxy, operator, proxy_method(operator))
 
 
-def tensors(value: Any, purpose: str) -> Any:
-    """The value, with real logits for any that stand in it."""
-    if isinstance(value, Logits):
-        return value.tensor(purpose)
-    if type(value) in (tuple, list):
-        return type(value)([tensors(each, purpose) for each in value])
-    return {key: tensors(each, purpose) for key, each in value.items()} if type(value) is dict else value
+def as_tensor(logits: Tensor | LogitsProxy, purpose: str) -> Tensor:
+    return logits.materialise(purpose) if isinstance(logits, LogitsProxy) else logits
 
 
-def on_tensors(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*tensors(args, f"`{name}`"), **tensors(kwargs, f"`{name}`"))
+def without_proxies(value: Result, purpose: str) -> Result:
+    """The value, with real logits in place of each proxy that it is or holds."""
+    return map_leaves(LogitsProxy, lambda proxy: proxy.materialise(purpose), value)
 
 
-class RealLogits(Logits):
-    """Logits that exist. They are followed only so that their loss gets the options of the patch."""
+def call_on_real_logits(name: str, function: Method, args: Args, kwargs: Kwargs) -> object:
+    return function(*without_proxies(args, f"`{name}`"), **without_proxies(kwargs, f"`{name}`"))
 
-    def __init__(self, loss: Callable[..., Tensor], values: Tensor) -> None:
+
+class RealLogits(LogitsProxy):
+    """Logits that exist. They have a proxy only so that their cross-entropy gets the options of the patch."""
+
+    def __init__(self, loss: CrossEntropy, values: Tensor) -> None:
         super().__init__(loss)
         self.real = values
 
-    def tensor(self, purpose: str) -> Tensor:
+    def materialise(self, purpose: str) -> Tensor:
         return self.real
 
     def like(self) -> Tensor:
         return self.real
 
-    def apply(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return followed(self.loss, on_tensors(name, function, args, kwargs))
+    def apply(self, name: str, function: Method, args: Args, kwargs: Kwargs) -> object:
+        return followed(self.loss, call_on_real_logits(name, function, args, kwargs))
 
 
-def followed(loss: Callable[..., Tensor], result: Any) -> Any:
-    could_be_logits = isinstance(result, Tensor) and result.is_floating_point() and result.dim() > 1
-    return RealLogits(loss, result) if could_be_logits else result
+def followed(loss: CrossEntropy, result: object) -> object:
+    """The result of an operation on logits: behind a new proxy if it could still be logits, or else as it is."""
+    if isinstance(result, Tensor) and result.is_floating_point() and result.dim() > 1:
+        return RealLogits(loss, result)
+    return result
 
 
-class DeferredLogits(Logits):
-    """With `follows_real`, what is computed from them is `RealLogits`, and not a tensor."""
+class DeferredLogits(LogitsProxy):
+    """The logits that `transform` would make of the output of a deferred head call.
 
-    def __init__(self, loss: Callable[..., Tensor], call: HeadCall, epilogue: Epilogue, follows_real: bool) -> None:
+    With `follows_real`, an operation that cannot be deferred gives `RealLogits`, and not a bare tensor.
+    """
+
+    def __init__(self, loss: CrossEntropy, call: HeadCall, transform: LogitTransform, follows_real: bool) -> None:
         super().__init__(loss)
-        self.call, self.epilogue, self.follows_real = call, epilogue, follows_real
-        self.number, self.edits = len(call.steps), call.edits
+        self.call, self.transform, self.follows_real = call, transform, follows_real
+        self.result_index = len(call.operations)  # where these logits will be in `call.results`
+        self.known_edits = call.edits  # how many operations in place `transform` accounts for
 
-    def tensor(self, purpose: str) -> Tensor:
+    def materialise(self, purpose: str) -> Tensor:
         self.call.replay(purpose)
-        return self.call.values[self.number]
+        return self.call.results[self.result_index]
 
-    def like(self) -> Any:
-        return self.call.values[self.number] if self.call.values else self.epilogue
+    def like(self) -> Tensor | LogitTransform:
+        return self.call.results[self.result_index] if self.call.is_replayed else self.transform
 
     def is_deferred(self) -> bool:
-        """Whether the epilogue is still the whole truth."""
+        """Whether the head and `transform` can still stand for these logits.
+
+        They cannot once real logits exist, after an edit in place through another proxy, or in another grad mode.
+        """
         call = self.call
-        return not call.values and self.edits == call.edits and torch.is_grad_enabled() == call.grad_enabled
+        return not call.is_replayed and self.known_edits == call.edits and torch.is_grad_enabled() == call.grad_enabled
 
     def is_laid_out_as_head(self) -> bool:
-        return self.epilogue.tokens is None and self.shape[:-1] == self.call.hidden.shape[:-1]
+        """Whether these logits have all the head's tokens, in the shape that the head had them."""
+        return self.transform.tokens is None and self.shape[:-1] == self.call.hidden.shape[:-1]
 
-    def apply(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        position = [isinstance(each, Logits) for each in args].index(True)
+    def apply(self, name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+        """Record the operation if a rule can express it. Otherwise run it on the real logits."""
+        position = [isinstance(each, LogitsProxy) for each in args].index(True)
         others = [*args[:position], *args[position + 1 :]]
-        epilogue = after(self.epilogue, name, position, others, kwargs) if self.is_deferred() else None
-        if epilogue is None:
-            result = on_tensors(name, function, args, kwargs)
+        transform = transform_after(self.transform, name, position, others, kwargs) if self.is_deferred() else None
+        if transform is None:
+            result = call_on_real_logits(name, function, args, kwargs)
             return followed(self.loss, result) if self.follows_real else result
-        self.call.steps.append(Step(self.number, function, position, others, kwargs))
-        if name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
-            self.call.edits += 1
-            self.epilogue, self.edits = epilogue._replace(dtype=self.dtype), self.call.edits
-            return self
-        return DeferredLogits(self.loss, self.call, epilogue, self.follows_real)
+        self.call.operations.append(DeferredOperation(self.result_index, function, position, others, kwargs))
+        is_in_place = name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        if not is_in_place:
+            return DeferredLogits(self.loss, self.call, transform, self.follows_real)
+        self.call.edits += 1
+        self.transform, self.known_edits = transform._replace(dtype=self.dtype), self.call.edits
+        return self
 
     def per_head_token(self, values: Tensor, fill: int) -> Tensor:
-        """One value for each row of these logits, laid out as the head's tokens are. Dropped tokens get `fill`."""
-        shape, tokens = self.call.hidden.shape[:-1], self.epilogue.tokens
+        """Lay out `values`, one for each row of these logits, as the head's tokens are. Dropped tokens get `fill`."""
+        shape, tokens = self.call.hidden.shape[:-1], self.transform.tokens
         if tokens is not None:
             everywhere = values.new_full((math.prod(shape),), fill)
             values = everywhere.scatter(0, tokens.flatten().to(values.device), values.flatten())
         return values.reshape(shape)
 
-    def score(self, score: Callable[..., Result]) -> Result:
-        """`score(head, logit_scale=..., softcap=..., vocab_size=...)`, where the head's parameters are at hand."""
-        epilogue, call = self.epilogue, self.call
+    def score(self, score: Callable[[Head, TransformKeywords], Result]) -> Result:
+        """Compute something of these logits from the head, inside its call, where its parameters have been fetched.
 
-        def with_epilogue(head: Head) -> Result:
-            classes, width = epilogue.shape[-1], head.weight.shape[0]
-            if epilogue.bias is not None:
-                head = with_bias(
-                    head, epilogue.bias if classes == width else F.pad(epilogue.bias, (0, width - classes))
-                )
-            vocab_size = None if classes == width else classes
-            return score(head, logit_scale=epilogue.logit_scale, softcap=epilogue.softcap, vocab_size=vocab_size)
+        `score` gets the head, with the transform's bias added to its own, and the keywords for the scale, the cap and
+        the count of classes. The head has all its tokens, even if these logits have dropped some.
+        """
+        transform, call = self.transform, self.call
+
+        def with_transform(head: Head) -> Result:
+            classes = transform.shape[-1]
+            dropped = head.weight.shape[0] - classes
+            if transform.bias is not None:
+                head = with_bias(head, transform.bias if dropped == 0 else F.pad(transform.bias, (0, dropped)))
+            keywords: TransformKeywords = {
+                "logit_scale": transform.logit_scale,
+                "softcap": transform.softcap,
+                "vocab_size": None if dropped == 0 else classes,
+            }
+            return score(head, keywords)
 
         call.is_scored = True
         with call.running():
-            return with_head(call.layer, call.hidden, with_epilogue)
+            return with_head(call.layer, call.hidden, with_transform)
 
 
-def defer(loss: Callable[..., Tensor], call: HeadCall, follows_real: bool) -> DeferredLogits:
+def defer(loss: CrossEntropy, call: HeadCall, follows_real: bool) -> DeferredLogits:
+    """A proxy for the output of the head, with the shape, dtype and device that the real output would have."""
     hidden, linear = call.hidden, base_linear(call.layer)
     # Outside its own call, a sharded weight may be flat or empty, and an offloaded one is on no device.
     classes = linear.weight.shape[0] if linear.weight.dim() == 2 else linear.out_features
     device = getattr(linear.__dict__.get("_hf_hook"), "execution_device", None)
     device = hidden.device if device is None else torch.device(device)
-    epilogue = Epilogue((*hidden.shape[:-1], classes), call.autocast or hidden.dtype, device)
-    return DeferredLogits(loss, call, epilogue, follows_real)
+    transform = LogitTransform((*hidden.shape[:-1], classes), call.autocast or hidden.dtype, device)
+    return DeferredLogits(loss, call, transform, follows_real)

@@ -1,7 +1,10 @@
-"""Finding a model's output layer, and reading it, with any PEFT adapters on it, as a `Head`."""
+"""Finding a model's output layer, and reading it, with any PEFT adapters on it, as a `Head`.
+
+PEFT is never imported, so its layers are recognised by their modules' names, and have no types here.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +16,18 @@ from ..parallel.dtensor import is_dtensor
 from ..parallel.head_call import Result, inside_call, origin, why_not_plain_linear, why_output_is_needed
 from .refusals import UnsupportedModelError
 
+# The layers that PEFT puts around a head: LoRA, trainable tokens, and the wrapper of a module that is trained whole.
+PeftKind = Literal["lora", "tokens", "wrapper"]
 
-def transformers_model(model: nn.Module) -> Any:
-    """The one inside any PEFT, DDP, DeepSpeed or `torch.compile` wrapper, or None."""
+
+def transformers_model(model: nn.Module | None) -> PreTrainedModel | None:
+    """The transformers model itself, inside any PEFT, DDP, DeepSpeed or `torch.compile` wrapper. None if absent."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     return next((module for module in modules if isinstance(module, PreTrainedModel)), None)
 
 
-def language_model(model: nn.Module) -> Any:
+def language_model(model: nn.Module) -> PreTrainedModel:
+    """`transformers_model`, with an error unless there is one and it has an output layer."""
     found = transformers_model(model)
     if found is None:
         raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model, and contains none")
@@ -29,8 +36,11 @@ def language_model(model: nn.Module) -> Any:
     return found
 
 
-def output_layer(model: Any) -> nn.Module:
-    """Some models name a small network as their output embeddings. Its last Linear makes the logits."""
+def output_layer(model: PreTrainedModel) -> nn.Module:
+    """The module that makes the model's logits.
+
+    Some models name a small network as their output embeddings. Then it is the last Linear in that network.
+    """
     layer = model.get_output_embeddings()
     while not (isinstance(layer, nn.Linear) or origin(type(layer).forward).startswith(("peft.", "torch."))):
         linears = [child for child in layer.children() if hasattr(child, "out_features")]
@@ -41,7 +51,8 @@ def output_layer(model: Any) -> nn.Module:
 
 
 def ancestors(model: nn.Module, layer: nn.Module) -> list[nn.Module]:
-    """From the model down to the layer's parent. An output layer lies near the top, and is made last."""
+    """The modules from `model` down to the layer's parent, or none if the layer is not in the model."""
+    # An output layer lies near the top and is made last, so this looks at all children first, from the last one back.
     children = [child for child in children_of(model).values() if child is not None][::-1]
     for child in children:
         if child is layer:
@@ -52,13 +63,14 @@ def ancestors(model: nn.Module, layer: nn.Module) -> list[nn.Module]:
     return []
 
 
-def peft_kind(layer: nn.Module) -> str | None:
+def peft_kind(layer: nn.Module) -> PeftKind | None:
+    """Which of PEFT's layers this is, or None for any other module."""
     return peft_kind_of_class(type(layer))
 
 
 @constant_when_compiling
-def peft_kind_of_class(kind: type[nn.Module]) -> str | None:
-    """By the owner of `forward`: a subclass with another may compute anything, and PEFT need not be installed."""
+def peft_kind_of_class(kind: type[nn.Module]) -> PeftKind | None:
+    """Judged by where its `forward` is defined, because a subclass with a `forward` of its own may compute anything."""
     forward = kind.forward
     if forward.__module__ == "peft.tuners.lora.layer" and forward.__qualname__ == "Linear.forward":
         return "lora"
@@ -70,7 +82,7 @@ def peft_kind_of_class(kind: type[nn.Module]) -> str | None:
 
 
 def wrapped_layer(layer: Any) -> nn.Module:
-    """The layer that one of PEFT's passes its input to."""
+    """The layer to which one of PEFT's layers passes its input. For a wrapper, that depends on the active adapter."""
     if peft_kind(layer) != "wrapper":
         return layer.base_layer
     if hasattr(layer, "token_adapter"):
@@ -81,18 +93,21 @@ def wrapped_layer(layer: Any) -> nn.Module:
 
 
 def active_adapters(layer: Any) -> list[str]:
+    """The names of the adapters that one of PEFT's layers adds to its output. Merged and disabled ones add nothing."""
     kind = peft_kind(layer)
     if kind == "wrapper" or layer.disable_adapters or layer.merged:
         return []
-    own = layer.lora_A if kind == "lora" else layer.trainable_tokens_delta
-    return [name for name in layer.active_adapters if name in own]
+    adapters_here = layer.lora_A if kind == "lora" else layer.trainable_tokens_delta
+    return [name for name in layer.active_adapters if name in adapters_here]
 
 
-def base_linear(layer: nn.Module) -> Any:
+def base_linear(layer: Any) -> nn.Linear:
+    """The Linear inside all of PEFT's layers, for a layer that `why_not_a_head` accepts."""
     return layer if peft_kind(layer) is None else base_linear(wrapped_layer(layer))
 
 
 def why_not_a_head(layer: Any) -> str | None:
+    """Why `with_head` cannot read the layer as a `Head`, or None if it can. It continues "its output layer ..."."""
     kind = peft_kind(layer)
     if kind is None:
         return why_not_plain_linear(layer)
@@ -112,12 +127,13 @@ def why_not_a_head(layer: Any) -> str | None:
 
 
 def is_fully_sharded(layer: Any) -> bool:
-    """Whether its weight is a DTensor only until its own call gathers it."""
+    """Whether FSDP manages one of PEFT's layers. Its weight is then a DTensor only until its own call gathers it."""
     hooks = forward_hooks(layer) + forward_hooks(layer.get_base_layer())
     return any(origin(hook).startswith("torch.distributed.fsdp") for hook in hooks)
 
 
 def why_not_fusable(model: nn.Module, layer: nn.Module) -> str | None:
+    """Why the call of the model's output layer cannot be deferred, or None if it can."""
     if reason := why_not_a_head(layer):
         return f"its output layer {reason}"
     for module in ancestors(model, layer)[1:]:
@@ -129,7 +145,8 @@ def why_not_fusable(model: nn.Module, layer: nn.Module) -> str | None:
 
 
 def with_adapter(head: Head, hidden: Tensor, weight: Tensor) -> Head:
-    """PEFT keeps adapters in fp32 beside a head in half precision."""
+    """The head with `hidden @ weight.T` added to its logits. Several adapters are joined along their rank."""
+    # PEFT keeps adapters in fp32 beside a head in half precision.
     hidden, weight = hidden.to(head.hidden.dtype), weight.to(head.weight.dtype)
     if head.adapter_hidden is not None and head.adapter_weight is not None:
         hidden, weight = torch.cat([head.adapter_hidden, hidden], -1), torch.cat([head.adapter_weight, weight], -1)
@@ -137,6 +154,7 @@ def with_adapter(head: Head, hidden: Tensor, weight: Tensor) -> Head:
 
 
 def with_bias(head: Head, bias: Tensor) -> Head:
+    """The head with `bias` added to any that it has."""
     bias = bias.to(head.weight.device, head.weight.dtype)
     if is_dtensor(head.bias):
         bias = torch.distributed.tensor.DTensor.from_local(bias, head.bias.device_mesh)  # type: ignore[union-attr]
@@ -144,11 +162,14 @@ def with_bias(head: Head, bias: Tensor) -> Head:
 
 
 def with_token_rows(head: Head, layer: Any, names: list[str]) -> Head:
-    """Trainable tokens replace rows of the weight. The change is an adapter whose weight is one-hot."""
+    """The head with the rows of its weight that PEFT's trainable tokens replace.
+
+    To spare a copy of the weight, the change in those tokens' logits is added as an adapter whose weight is one-hot.
+    """
     indices = [row for name in names for row in layer.token_indices[name]]
     rows = torch.tensor(indices, device=head.weight.device)
     values = torch.cat([layer.trainable_tokens_delta[name].to(head.weight) for name in names])
-    # The one-hot weight would outgrow the head, or change a repeated row once for each time that it is named.
+    # Copy the weight instead where the one-hot matrix would be larger than it, or would change a repeated row twice.
     if len(rows) > head.weight.shape[1] or len(set(indices)) < len(indices):
         return head._replace(weight=head.weight.index_copy(0, rows, values))
     one_hot = head.weight.new_zeros(len(head.weight), len(rows)).scatter_(0, rows[None], 1)
@@ -157,21 +178,31 @@ def with_token_rows(head: Head, layer: Any, names: list[str]) -> Head:
 
 
 def with_lora(head: Head, layer: Any, names: list[str], hidden: Tensor, score: Callable[[Head], Result]) -> Result:
+    """`score` of the head with the LoRA adapters `names` added, one after the other.
+
+    Each adapter's dropout and down-projection run as usual. Its up-projection becomes part of the head, and the rest
+    of the work runs inside that module's call, where its weight has been fetched.
+    """
     if not names:
         return score(head)
-    down, up, scaling = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.scaling[names[0]]
+    name, later_names = names[0], names[1:]
+    down, up, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
 
     def inside_up(low_rank: Tensor) -> Result:
         adapted = with_adapter(head, low_rank * scaling, up.weight)
         adapted = adapted if up.bias is None else with_bias(adapted, up.bias * scaling)
-        return with_lora(adapted, layer, names[1:], hidden, score)
+        return with_lora(adapted, layer, later_names, hidden, score)
 
-    dropped = layer.lora_dropout[names[0]](layer._cast_input_dtype(hidden, down.weight.dtype))
+    dropped = layer.lora_dropout[name](layer._cast_input_dtype(hidden, down.weight.dtype))
     return inside_call(up, down(dropped), inside_up)
 
 
 def with_head(layer: Any, hidden: Tensor, score: Callable[[Head], Result]) -> Result:
-    """`score` of the layer as a `Head`, inside the call of every module whose parameters that holds."""
+    """Read the layer and its input as a `Head`, and return `score` of that.
+
+    This takes a callback because sharded or offloaded parameters exist only during their module's call. `score` runs
+    inside the calls of all the modules whose parameters the head holds.
+    """
     kind = peft_kind(layer)
 
     def inside(hidden: Tensor) -> Result:

@@ -1,22 +1,25 @@
-"""`patch` and `unpatch`: what stays on a model is a record of the options, and a wrapper around its `forward`."""
+"""`patch` and `unpatch`: what stays on a model is a record of the options, and a wrapper around its `forward`.
+
+The wrapper is pickled with the model, so the classes here, their attributes and `make_replica` keep their names.
+"""
 
 import functools
 import inspect
 import types
 import uuid
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..core.options import check_options
 from ..core.torch_internals import MAKE_REPLICA
 from ..parallel.head_call import forward_name
+from ..parallel.overrides import Method
 from .heads import language_model
 from .interception import Interception, intercept
-from .options import PATCH, Options, Patch, patch_of
+from .options import PATCH, Options, Patch, patch_of  # pickles of 0.1.0 look for `Patch` in this module
 from .scoring import is_being_scored
 from .trainer import adapt_trainer
 
@@ -25,81 +28,96 @@ BEFORE_AUTOCAST = "_original_forward"
 
 
 class WeakMethod:
-    """A method in its model's dictionary. A bound one would make a cycle, and keep the model after `del`."""
+    """A bound method that refers to its model weakly, to be stored on that model.
 
-    def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
+    An ordinary bound method would make a reference cycle, and keep the model's memory after `del`.
+    """
+
+    def __init__(self, function: Method, model: nn.Module) -> None:
         self.__func__, self.reference = function, weakref.ref(model)
 
     @property
     def __self__(self) -> nn.Module:
-        if (model := self.reference()) is None:
+        model = self.reference()
+        if model is None:
             raise ReferenceError("the patched model has been freed: keep the model, and not only its `forward`")
         return model
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.__func__(self.__self__, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.__func__, self.__self__)
 
 
 class PatchedForward:
-    """The function behind a patched model's `forward`. It acts while the model holds the patch that it was made for."""
+    """The function behind a patched model's `forward`, which intercepts the calls that have labels.
+
+    It acts only while the model holds the patch that it was made for, and otherwise just calls the original.
+    """
 
     __name__ = "forward"
 
-    def __init__(self, model: nn.Module, patch: Patch, own: Callable[..., Any] | None) -> None:
+    def __init__(self, model: nn.Module, patch: Patch, own: Method | None) -> None:
         self.serial, self.kind = patch.serial, type(model)
-        # Bound, the class's own `forward` would be unpickled as whatever the instance then has under that name.
+        # The `forward` that the instance had before the patch, or None for its class's. That one is not kept as a bound
+        # method, which would be unpickled as whatever the instance then has under that name: this very wrapper.
         self.own = None if getattr(own, "__func__", None) is type(model).forward else own
-        self.without_autocast: BoundForward | None = None
+        self.without_autocast: BoundForward | None = None  # what `patch` put under `BEFORE_AUTOCAST`
         names = list(inspect.signature(type(model).forward).parameters)[1:]
-        self.labels_at = names.index("labels") if "labels" in names else len(names)
+        self.labels_at = names.index("labels") if "labels" in names else len(names)  # among positional arguments
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Method:
         return self.kind.forward
 
-    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        original, patch = self.own or functools.partial(type(model).forward, model), patch_of(model)
+    def __call__(self, model: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
+        original = self.own or functools.partial(type(model).forward, model)
+        patch = patch_of(model)
         labels = args[self.labels_at] if self.labels_at < len(args) else kwargs.get("labels")
         if labels is None or patch is None or patch.serial != self.serial or is_being_scored(model):
             return original(*args, **kwargs)
         if kwargs.get("fused_lm_head"):  # for the `forward` that TRL put on the model before the patch
             return original(*args, **kwargs)
 
-        def body(interception: Interception) -> Any:
+        def body(interception: Interception) -> object:
             return interception.finished(interception.run(original, args, kwargs))
 
-        return intercept(model, patch.options, model.training or patch.options.loss_only_eval, body)
+        defers = model.training or patch.options.loss_only_eval
+        return intercept(model, patch.options, defers, body)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
-        adapt_trainer()  # this may be another process
+        adapt_trainer()  # this may be a process in which `patch` was never called
 
 
 class BoundForward(WeakMethod):
-    """Trainer and `generate` follow `__wrapped__` to the signature.
+    """A `PatchedForward` bound to its model: what `model.forward` is after `patch`.
 
-    So does `unwrap_model`, from accelerate's wrapper of `__func__`, until it meets the `forward` that it saved.
+    Trainer and `generate` follow `__wrapped__` to find the signature. accelerate's `unwrap_model` follows it too,
+    starting from its own wrapper of `__func__`, until it meets the `forward` that it saved.
     """
 
     __name__ = "forward"
     __func__: PatchedForward
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Method:
         function, model = self.__func__, self.__self__
         return function.without_autocast or function.own or types.MethodType(type(model).forward, model)
 
     def __eq__(self, other: object) -> bool:
+        """`unwrap_model` reaches `__func__` and compares it with the bound method that it saved: they must match."""
         return other is self or other is self.__func__
 
     __hash__ = WeakMethod.__hash__
 
 
 def make_replica(model: nn.Module) -> nn.Module:
-    """DataParallel copies attributes as they are, which would leave each replica running the original's `forward`."""
+    """A copy of the model for DataParallel, with `forward` bound to the copy.
+
+    DataParallel copies attributes as they are, which would leave each replica running the original's `forward`.
+    """
     replica = getattr(type(model), MAKE_REPLICA)(model)
     if hasattr(model.forward, "__func__"):
         replica.forward = WeakMethod(model.forward.__func__, replica)
@@ -132,20 +150,28 @@ def patch[Model: nn.Module](
         UnsupportedModelError: It is not a transformers model, or has no output layer.
     """
     options = Options(
-        loss_only_eval, label_smoothing, z_loss, return_stats, logits_dtype, backward_dtype, max_workspace_bytes
+        loss_only_eval=loss_only_eval,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        return_stats=return_stats,
+        logits_dtype=logits_dtype,
+        backward_dtype=backward_dtype,
+        max_workspace_bytes=max_workspace_bytes,
     )
     if not isinstance(loss_only_eval, bool):
         raise TypeError(f"loss_only_eval must be True or False, got {loss_only_eval!r}")
-    check_options(label_smoothing=label_smoothing, z_loss=z_loss, return_stats=return_stats, **options.of_head)
+    check_options(label_smoothing=label_smoothing, z_loss=z_loss, return_stats=return_stats, **options.head_keywords)
     inner = language_model(model)
     unpatch(inner)
-    record, attributes, name = Patch(options, uuid.uuid4().hex), inner.__dict__, forward_name(inner)
+    record = Patch(options, serial=uuid.uuid4().hex)
+    attributes, name = inner.__dict__, forward_name(inner)
     function = PatchedForward(inner, record, attributes.get(name))
-    if name == "forward" and BEFORE_AUTOCAST in attributes:
+    if name == "forward" and BEFORE_AUTOCAST in attributes:  # so that the patch outlives accelerate's wrapper
         function.without_autocast = BoundForward(PatchedForward(inner, record, attributes[BEFORE_AUTOCAST]), inner)
         attributes[BEFORE_AUTOCAST] = function.without_autocast
     attributes[name] = BoundForward(function, inner)
-    attributes[PATCH], attributes[MAKE_REPLICA] = record, WeakMethod(make_replica, inner)
+    attributes[PATCH] = record
+    attributes[MAKE_REPLICA] = WeakMethod(make_replica, inner)
     adapt_trainer()
     return model
 
@@ -156,7 +182,8 @@ def unpatch[Model: nn.Module](model: Model) -> Model:
         attributes = inner.__dict__
         del attributes[PATCH], attributes[MAKE_REPLICA]
         for name in ("forward", forward_name(inner), BEFORE_AUTOCAST):
-            if not isinstance(forward := attributes.get(name), BoundForward):
+            forward = attributes.get(name)
+            if not isinstance(forward, BoundForward):
                 continue
             if name == "forward" and forward.__func__.own is None:
                 del attributes[name]

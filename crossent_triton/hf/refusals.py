@@ -8,6 +8,7 @@ from torch import nn
 
 from ..core.torch_internals import constant_when_compiling
 
+# The reasons that have been given for each model.
 WARNED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -21,11 +22,13 @@ class NotFusedWarning(UserWarning):
 
 @constant_when_compiling  # so that it warns while tracing, and breaks no graph
 def warn(name: str, reason: str) -> bool:
+    """Give a `NotFusedWarning`. The result is only there for the compiler to take as its constant."""
     warnings.warn(f"{name} is not fused, because {reason}", NotFusedWarning, stacklevel=2)
     return True
 
 
 def warn_once(model: nn.Module, reason: str) -> None:
+    """Warn that the model is not fused, once for each reason. Under `torch.compile`, it is once for each trace."""
     reasons = set() if torch.compiler.is_compiling() else WARNED.setdefault(model, set())
     if reason not in reasons:
         reasons.add(reason)

@@ -1,56 +1,78 @@
-"""`patch_trl`: TRL's trainers reach their heads through two functions, and these take their places."""
+"""`patch_trl`, which makes TRL's trainers use our head.
+
+Those trainers bypass a model's own loss. They reach its head through two private functions of TRL, the seam: one for
+log-probabilities and one for a divergence. `patch_trl` replaces both with functions of the same signatures.
+"""
+
+from __future__ import annotations
 
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from ..core.call import required
 from ..core.options import check_options
 from ..linear.functional import Head, score_head
 from ..parallel.dtensor import whole
+from ..parallel.overrides import Method
 from .deferred import autocast_dtype
 from .heads import transformers_model
+from .interception import as_normalizer
 from .options import Options
-from .smoothing import Method, with_fused_smoothing, wrapped
+from .smoothing import with_fused_smoothing, wrapped
 
-LOG_PROBS = "trl.trainer.utils", "_ChunkedLogProbFunction"
-DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+# The two functions of the seam, and the modules that hold them.
+LOG_PROBS_MODULE, LOG_PROBS = "trl.trainer.utils", "_ChunkedLogProbFunction"
+DIVERGENCE_MODULE, DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
+# TRL's names for the statistics that it can ask for beside the log-probabilities.
 OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
 class Replaced(NamedTuple):
-    owner: Any
+    """An attribute of TRL that `patch_trl` has replaced, for `unpatch_trl` to put back."""
+
+    owner: object  # a module or a class
     name: str
-    original: Any
+    original: object
 
 
 REPLACED: list[Replaced] = []
 
 
-def uses_seam(trainer: Any) -> bool:
+def is_trl_patched() -> bool:
+    return bool(REPLACED)
+
+
+def uses_seam(trainer: Trainer) -> bool:
     """Whether this is one of TRL's trainers that go around the model's own loss."""
     modules = [sys.modules.get(kind.__module__) for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
-    return any(hasattr(each, "add_fused_lm_head") or hasattr(each, DIVERGENCE[1]) for each in modules)
+    return any(hasattr(each, "add_fused_lm_head") or hasattr(each, DIVERGENCE) for each in modules)
 
 
 def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    """A `Head` of the tensors that TRL passes: gathered if they are sharded, and outside autocast in one dtype."""
+
     def usable(parameter: Tensor) -> Tensor:
         # ZeRO-3 empties the parameter before backward. A view keeps the gathered values until then.
-        parameter = parameter.view_as(parameter) if hasattr(parameter, "ds_id") else whole(parameter)
+        parameter = parameter.view_as(parameter) if hasattr(parameter, "ds_id") else required(whole(parameter))
         return parameter if autocast_dtype(hidden) else parameter.to(hidden.dtype)
 
     return Head(hidden, usable(weight), None if bias is None else usable(bias))
 
 
 class LogProbs(NamedTuple):
-    """Stands for TRL's `ChunkedLogProbFunction`, whose arguments and results `apply` has."""
+    """Takes the place of TRL's `ChunkedLogProbFunction`, an `autograd.Function` of which TRL only calls `apply`."""
 
     options: Options
 
@@ -69,6 +91,11 @@ class LogProbs(NamedTuple):
         score_ids: Tensor | None = None,
         vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
+        """The targets' log-probabilities, the four `OUTPUTS`, and the log-probabilities of `score_ids`.
+
+        What was not asked for is None. `support_ids` restricts each token's softmax to those classes, and `score_ids`
+        are more classes to score. Both are padded with negative numbers. `chunk_size` is not needed.
+        """
         ids = targets
         if score_ids is not None:
             ids = torch.cat([targets[:, None], score_ids.masked_fill(score_ids < 0, -100)], 1)
@@ -85,13 +112,14 @@ class LogProbs(NamedTuple):
             argmax="is_top1" in outputs,
             mean_logit="mean_logits" in outputs,
             log_sum_sq_probs="log_sum_sq_probs" in outputs,
-            **self.options.of_head,
+            **self.options.head_keywords,
         )
-        log_probs, of_score_ids = scores.log_probs, None
+        log_probs, of_score_ids = required(scores.log_probs), None
         if score_ids is not None:
             log_probs, of_score_ids = log_probs[:, 0], log_probs[:, 1:]
         if score_ids is not None and support_ids is not None:
             # TRL lets a target join its support for its own log-probability, and not for those of the score ids.
+            # We scored all over the support alone. Adding a target of log-probability x makes that logsigmoid(x).
             is_missing = (support_ids != targets[:, None]).all(1) & (support_ids >= 0).any(1) & (targets >= 0)
             log_probs = torch.where(is_missing, F.logsigmoid(log_probs), log_probs)
         is_top1 = None if scores.argmax is None else scores.argmax == targets
@@ -116,8 +144,11 @@ def divergence_loss(
     temperature: float = 1.0,
     vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, the sum of the student's entropies, and the count of tokens."""
-    gathered = sys.modules[LOG_PROBS[0]].maybe_gather_lm_head_ctx
+    """Takes the place of TRL's `_chunked_divergence_loss`, whose arguments follow `options`.
+
+    Returns the loss, the sum of the student's entropies, and the count of tokens.
+    """
+    gathered = sys.modules[LOG_PROBS_MODULE].maybe_gather_lm_head_ctx
     with gathered(student_lm_head_weight, student_lm_head_bias), gathered(teacher_lm_head_weight, teacher_lm_head_bias):
         student = head_of(student_hidden_states, student_lm_head_weight, student_lm_head_bias)
         with torch.no_grad():
@@ -125,45 +156,56 @@ def divergence_loss(
     mask = completion_mask != 0
     count = mask.sum()
     normalizer = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
-    shared: dict[str, Any] = {
-        "temperature": temperature,
-        "logit_scale": student_logit_scale,
-        "softcap": student_final_logit_softcapping,
-        "vocab_size": vocab_size,
-        "max_workspace_bytes": options.max_workspace_bytes,
-    }
     scores = score_head(
         student,
-        None,
-        teacher,
+        target=None,
+        teacher=teacher,
         mask=mask,
         entropy=True,
         beta=beta,
-        normalizer=normalizer.reshape(()) if isinstance(normalizer, Tensor) else normalizer,
+        normalizer=as_normalizer(normalizer),
+        temperature=temperature,
+        logit_scale=student_logit_scale,
+        softcap=student_final_logit_softcapping,
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_final_logit_softcapping,
-        **shared,
+        vocab_size=vocab_size,
+        max_workspace_bytes=options.max_workspace_bytes,
     )
-    return scores.loss, scores.entropy.sum(), count
+    return required(scores.loss), required(scores.entropy).sum(), count
 
 
-def sft_compute_loss(options: Options, original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """`SFTTrainer` leaves its head for the full logits when it smooths labels."""
+def sft_compute_loss(options: Options, original: Method, trainer: Trainer, *args: Any, **kwargs: Any) -> object:
+    """Wraps `SFTTrainer.compute_loss`, which bypasses the seam and builds the full logits when it smooths labels."""
     if trainer.label_smoother is None and trainer.compute_loss_func is None:
         return original(trainer, *args, **kwargs)
-    return with_fused_smoothing(original, transformers_model(trainer.model), options, True, trainer, *args, **kwargs)
+    inner = required(transformers_model(trainer.model))
+    shifts = True  # its models are all causal
+    return with_fused_smoothing(original, inner, options, shifts, trainer, *args, **kwargs)
 
 
-def check_same(name: str, ours: Callable[..., Any], theirs: Callable[..., Any], names: list[str], *args: Any) -> None:
-    if names != (served := list(inspect.signature(ours).parameters)):
-        raise LookupError(f"its {name} takes {names}, and ours {served}")
-    for mine, other in zip(ours(*args), theirs(*args), strict=True):
+def check_same(
+    name: str,
+    ours: Callable[..., Sequence[Tensor | None]],
+    theirs: Callable[..., Sequence[Tensor]],
+    their_parameters: list[str],
+    example: dict[str, object],
+) -> None:
+    """Raise a LookupError unless our function has the same parameters as TRL's, and the same results on `example`."""
+    our_parameters = list(inspect.signature(ours).parameters)
+    if their_parameters != our_parameters:
+        raise LookupError(f"its {name} takes {their_parameters}, and ours {our_parameters}")
+    args = [example[parameter] for parameter in our_parameters]  # `Function.apply` takes no keywords
+    for mine, other in zip(map(required, ours(*args)), theirs(*args), strict=True):
         if mine.shape != other.shape or not torch.allclose(mine.float(), other.float(), 1e-3, 1e-4):
             raise LookupError(f"its {name} gives {other.tolist()} on a test input, and ours {mine.tolist()}")
 
 
-def check_seam(log_probs: Any, divergence: Callable[..., Any]) -> None:
-    """That TRL's two functions take the arguments that ours do, and give the same results with all of them in use."""
+def check_seam(log_probs: type[torch.autograd.Function], divergence: Callable[..., Sequence[Tensor]]) -> None:
+    """Check that TRL's two functions agree with ours, on tiny inputs that use every argument.
+
+    They are private, so any release of TRL may change them.
+    """
     values = torch.arange(96, dtype=torch.float32, device="cpu").square().sin()
     hidden, weight, bias = values[:16].view(2, 8), values[16:88].view(9, 8), values[:9]
     ids, mask = torch.tensor([[1, 4, 6], [3, 0, -1]], device="cpu"), torch.tensor([[1, 0]], device="cpu")
@@ -171,14 +213,43 @@ def check_seam(log_probs: Any, divergence: Callable[..., Any]) -> None:
         from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
         weight.ds_status = bias.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+    log_probs_example = {
+        "hidden": hidden,
+        "weight": weight,
+        "bias": bias,
+        "targets": ids[:, 0],
+        "temperature": 0.7,
+        "chunk_size": 8,
+        "final_logit_softcapping": 3.0,
+        "logit_scale": 0.5,
+        "outputs": OUTPUTS,
+        "support_ids": ids,
+        "score_ids": ids[:, 1:],
+        "vocab_size": 8,
+    }
+    divergence_example = {
+        "student_hidden_states": hidden[None],
+        "teacher_hidden_states": hidden[None].flip(-1),
+        "student_lm_head_weight": weight,
+        "teacher_lm_head_weight": weight,
+        "completion_mask": mask,
+        "beta": 0.3,
+        "num_items_in_batch": 2,
+        "student_lm_head_bias": bias,
+        "teacher_lm_head_bias": None,
+        "student_logit_scale": 0.5,
+        "teacher_logit_scale": 2,
+        "student_final_logit_softcapping": 3,
+        "teacher_final_logit_softcapping": 4,
+        "temperature": 0.7,
+        "vocab_size": 8,
+    }
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        names = list(inspect.signature(log_probs.forward).parameters)[1:]
-        arguments = hidden, weight, bias, ids[:, 0], 0.7, 8, 3.0, 0.5, OUTPUTS, ids, ids[:, 1:], 8
-        check_same(LOG_PROBS[1], LogProbs(Options()).apply, log_probs.apply, names, *arguments)
-        names = list(inspect.signature(divergence).parameters)
+        parameters = list(inspect.signature(log_probs.forward).parameters)[1:]  # after `ctx`
+        check_same(LOG_PROBS, LogProbs(Options()).apply, log_probs.apply, parameters, log_probs_example)
+        parameters = list(inspect.signature(divergence).parameters)
         ours = functools.partial(divergence_loss, Options())
-        heads = hidden[None], hidden[None].flip(-1), weight, weight
-        check_same(DIVERGENCE[1], ours, divergence, names, *heads, mask, 0.3, 2, bias, None, 0.5, 2, 3, 4, 0.7, 8)
+        check_same(DIVERGENCE, ours, divergence, parameters, divergence_example)
 
 
 def patch_trl(*, backward_dtype: torch.dtype | None = None, max_workspace_bytes: int | None = None) -> None:
@@ -194,14 +265,14 @@ def patch_trl(*, backward_dtype: torch.dtype | None = None, max_workspace_bytes:
     trl = importlib.import_module("trl")
     unpatch_trl()
     try:
-        utils, distillation = (importlib.import_module(module) for module, _ in (LOG_PROBS, DIVERGENCE))
-        check_seam(getattr(utils, LOG_PROBS[1]), getattr(distillation, DIVERGENCE[1]))
+        utils, distillation = importlib.import_module(LOG_PROBS_MODULE), importlib.import_module(DIVERGENCE_MODULE)
+        check_seam(getattr(utils, LOG_PROBS), getattr(distillation, DIVERGENCE))
     except (ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ImportError(f"hf.patch_trl does not fit TRL {trl.__version__}: {error}. It fits TRL 1.21") from error
     compute_loss = wrapped(trl.SFTTrainer.compute_loss, functools.partial(sft_compute_loss, options))
     for owner, name, replacement in (
-        (utils, LOG_PROBS[1], LogProbs(options)),
-        (distillation, DIVERGENCE[1], functools.partial(divergence_loss, options)),
+        (utils, LOG_PROBS, LogProbs(options)),
+        (distillation, DIVERGENCE, functools.partial(divergence_loss, options)),
         (trl.SFTTrainer, "compute_loss", compute_loss),
     ):
         REPLACED.append(Replaced(owner, name, getattr(owner, name)))
@@ -211,4 +282,5 @@ def patch_trl(*, backward_dtype: torch.dtype | None = None, max_workspace_bytes:
 def unpatch_trl() -> None:
     """Undo `patch_trl`, which need not have been called."""
     while REPLACED:
-        setattr(*REPLACED.pop())
+        replaced = REPLACED.pop()
+        setattr(replaced.owner, replaced.name, replaced.original)

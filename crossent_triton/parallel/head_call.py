@@ -1,14 +1,23 @@
-"""Computing a loss inside a head's own call, where FSDP, ZeRO-3 or accelerate has fetched its parameters."""
+"""Computing a loss inside the call of a head (an output layer), without running the head's `forward`.
+
+FSDP, ZeRO-3 and accelerate fetch a module's parameters only for the duration of its call. So the head is called as
+usual, with all its hooks, and our loss runs in place of its `forward`. The checks here say when that is safe: nothing
+may depend on the head's real output, which never exists.
+"""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..core.torch_internals import forward_hooks, has_backward_hooks, has_forward_hooks
+from ..core.tree import map_leaves
 from .dtensor import is_dtensor, placements, whole
-from .overrides import overriding, own_method
+from .overrides import Method, overriding, own_method
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 # Not a type parameter: torch 2.11 cannot compile a closure whose annotations refer to one.
 Result = TypeVar("Result")
@@ -16,31 +25,39 @@ Result = TypeVar("Result")
 SHARDING_PACKAGES = ("torch.distributed.", "deepspeed.")
 
 
-def origin(function: Any) -> str:
+def origin(function: object) -> str:
+    """The name of the Python module that defines a function, looking through a `functools.partial`, or ""."""
     return getattr(getattr(function, "func", function), "__module__", None) or ""
 
 
-def is_accelerates(hook: Any) -> bool:
-    return type(hook).__module__ == "accelerate.hooks" and all(map(is_accelerates, getattr(hook, "hooks", ())))
+def is_accelerate_hook(hook: object) -> bool:
+    """Whether the hook, and each one that it chains, is accelerate's own. Those only move tensors between devices."""
+    return type(hook).__module__ == "accelerate.hooks" and all(map(is_accelerate_hook, getattr(hook, "hooks", ())))
 
 
 def forward_name(module: nn.Module) -> str:
-    """accelerate wraps `forward` to place the weights and the input, and keeps the original under another name."""
+    """The attribute that holds the module's real `forward`.
+
+    accelerate wraps `forward` to place the weights and the input, and keeps the original under another name.
+    """
     return "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
 
 
 def has_tensor_parallel_forward(module: nn.Module) -> bool:
-    """transformers' plans wrap `forward`, to make a DTensor of the input and to gather the output."""
+    """Whether transformers' tensor parallelism wraps `forward`, to make the input a DTensor and gather the output."""
     return origin(own_method(module, "forward")) == "transformers.distributed.tensor_parallel"
 
 
 def why_output_is_needed(module: nn.Module) -> str | None:
-    """What, apart from its class's `forward`, may read or change the module's output."""
+    """What may read or change the module's output, apart from its class's `forward`. None if nothing does.
+
+    The answer continues a sentence about the module, such as "its output layer ...".
+    """
     if has_backward_hooks(module):
         return "has backward hooks"
     if not all(origin(hook).startswith(SHARDING_PACKAGES) for hook in forward_hooks(module)):
         return "has a hook on its output"
-    if "_hf_hook" in module.__dict__ and not is_accelerates(module._hf_hook):
+    if "_hf_hook" in module.__dict__ and not is_accelerate_hook(module._hf_hook):
         return "has a hook on its output"
     own = own_method(module, forward_name(module))
     if own is None or getattr(own, "__func__", None) is type(module).forward or has_tensor_parallel_forward(module):
@@ -48,10 +65,11 @@ def why_output_is_needed(module: nn.Module) -> str | None:
     return "has had its `forward` replaced"
 
 
-def why_not_plain_linear(head: Any) -> str | None:
+def why_not_plain_linear(head: nn.Module) -> str | None:
+    """Why the head's weight and bias cannot stand for a call of it, or None if they can. Worded as above."""
     if type(head).forward is not nn.Linear.forward:
         return f"is a {type(head).__module__}.{type(head).__name__}, not a Linear"
-    weight = head.weight
+    weight = cast(Tensor, head.weight)
     # Quantisers swap in tensor subclasses.
     if type(weight).__name__ not in ("Parameter", "Tensor", "DTensor", "FakeTensor") or not weight.is_floating_point():
         return "is quantised"
@@ -60,59 +78,58 @@ def why_not_plain_linear(head: Any) -> str | None:
     return why_output_is_needed(head)
 
 
-def is_plain_linear(head: Any) -> bool:
+def is_plain_linear(head: nn.Module) -> bool:
     """Whether the head's output is `F.linear` of its input, weight and bias, and nothing else depends on it."""
     return why_not_plain_linear(head) is None
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Over a tensor, or over tuples of them."""
-    if isinstance(value, tuple):
-        fields = [map_tensors(function, each) for each in value]
-        return type(value)(*fields) if hasattr(value, "_fields") else tuple(fields)
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def gate_of(result: Any) -> Tensor:
-    """Logits of no tokens, which backward has to pass before it reaches whatever computed the result."""
+def empty_output_from(result: object) -> Tensor:
+    """A `[0, 1]` tensor, like the logits of no tokens, that autograd sees as computed from `result`."""
     tensors: list[Tensor] = []
-    map_tensors(tensors.append, result)
-    # The first alone: a gradient for the entropy, even of zero, would take a slower route.
-    return tensors[0].flatten()[:0, None].clone()  # FSDP warns of a view
+    map_leaves(Tensor, tensors.append, result)
+    # Only the first is used: a gradient for the entropy, even of zero, would make backward slower.
+    return tensors[0].flatten()[:0, None].clone()  # cloned, because FSDP warns of an output that is a view
 
 
-def in_place_of_forward(module: Any, compute: Callable[..., Result], call: Callable[[], Any]) -> Result:  # noqa: UP047
-    """Make `call()`, during which `compute(forward, *arguments)` runs in place of the module's `forward`.
+def in_place_of_forward(module: nn.Module, compute: Callable[..., Result], call: Callable[[], Tensor]) -> Result:  # noqa: UP047
+    """Run `call()`, which calls `module`, with `compute(forward, *arguments)` in place of the module's `forward`.
 
-    FSDP and ZeRO-3 gather parameters for backward when the gradient of a module's output arrives. So the module
-    returns a gate, and each result is made to depend on what its hooks and wrappers turn that into.
+    Returns the result of `compute`, with any DTensors in it gathered.
+
+    FSDP and ZeRO-3 gather parameters for backward when the gradient of a module's output arrives. So the module still
+    returns an output, an empty one, and its sum (zero) is added to each differentiable tensor of the result. Backward
+    then passes the module's hooks before it reaches the code that needs the parameters.
     """
-    found: list[Result] = []
+    results: list[Result] = []
 
-    def forward(replaced: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-        found.append(map_tensors(whole, compute(replaced, *args, **kwargs)))
-        gate = gate_of(found[0])
+    def forward(replaced: Method, *args: object, **kwargs: object) -> Tensor:
+        results.append(map_leaves(Tensor, whole, compute(replaced, *args, **kwargs)))
+        output = empty_output_from(results[0])
         weight = getattr(module, "weight", None) if isinstance(module, nn.Linear) else None
         if weight is None or not is_dtensor(weight) or has_tensor_parallel_forward(module):
-            return gate
+            return output
+        # The hooks of PyTorch's tensor parallelism expect a DTensor that is split by class.
         mesh = weight.device_mesh
-        return torch.distributed.tensor.DTensor.from_local(gate, mesh, placements([1] * mesh.ndim))
+        return torch.distributed.tensor.DTensor.from_local(output, mesh, placements([1] * mesh.ndim))
 
     with overriding(module, forward_name(module), forward):
-        gate = call()
-    zero = (gate.to_local() if is_dtensor(gate) else gate).sum()
-    return map_tensors(lambda each: each + zero.to(each.device) if each.requires_grad else each, found.pop())
+        output = call()
+    zero = (output.to_local() if is_dtensor(output) else output).sum()
+    return map_leaves(Tensor, lambda each: each + zero.to(each.device) if each.requires_grad else each, results.pop())
 
 
-def inside_call(head: Any, hidden: Tensor, score: Callable[[Tensor], Result]) -> Result:  # noqa: UP047
-    """`score(hidden)`, which returns a tensor or tuples of them, run where the head's `forward` would be."""
-    is_split = has_tensor_parallel_forward(head)
-    if not (is_split or has_forward_hooks(head) or forward_name(head) != "forward"):
+def inside_call(head: nn.Module, hidden: Tensor, score: Callable[[Tensor], Result]) -> Result:  # noqa: UP047
+    """Run `score(hidden)` where the head's `forward` would run: with its parameters fetched and its input placed.
+
+    `score` returns a tensor or tuples of them. A head without hooks or wrappers does not have to be called.
+    """
+    is_tensor_parallel = has_tensor_parallel_forward(head)
+    if not (is_tensor_parallel or has_forward_hooks(head) or forward_name(head) != "forward"):
         return score(hidden)
 
-    def compute(forward: Callable[..., Any], hidden: Tensor) -> Result:
-        if is_split and not is_dtensor(hidden):
-            mesh = head.weight.device_mesh
+    def compute(forward: Method, hidden: Tensor) -> Result:
+        if is_tensor_parallel and not is_dtensor(hidden):  # the wrapper that we replace would have made it one
+            mesh = cast("DTensor", head.weight).device_mesh
             hidden = torch.distributed.tensor.DTensor.from_local(hidden, mesh, placements([None] * mesh.ndim))
         return score(hidden)
 

@@ -5,40 +5,45 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..core.torch_internals import children_of
 
-Method = Callable[..., Any]
-INSTALLING = threading.Lock()
+# A method of another library's class, whose arguments and result we only pass along.
+Method = Callable[..., object]
+INSTALLING = threading.Lock()  # held while an `Override` is put on a module or taken off
 
 
 class Override:
-    """Stands in the module's dictionary for as long as any thread needs it."""
+    """Sits in a module's dictionary, in place of a method, for as long as any thread is overriding that method.
+
+    A call goes to the calling thread's replacement, or to `default` if that thread has none.
+    """
 
     def __init__(self, own: Method | None, default: Method) -> None:
-        self.own, self.__wrapped__ = own, default
-        self.users = 0
+        self.own = own  # what the module's dictionary held before, to be put back
+        self.__wrapped__ = default
+        self.users = 0  # the `overriding` blocks that are open, in all threads
         self.thread = threading.local()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return getattr(self.thread, "method", self.__wrapped__)(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A module that is copied in the middle of a call gets the method that was replaced."""
         return operator.getitem, ([self.__wrapped__], 0)
 
 
 def own_method(module: nn.Module, name: str) -> Method | None:
-    """What the instance, and not its class, has under this name, apart from any override."""
+    """The method that the instance, and not its class, has under this name, looking through any `Override`."""
     found = module.__dict__.get(name)
     return found.own if isinstance(found, Override) else found
 
 
 def restore(module: nn.Module, name: str, own: Method | None) -> None:
+    """Put back what the module's dictionary held under `name`. None stands for no entry."""
     if own is None:
         del module.__dict__[name]
     else:
@@ -47,7 +52,11 @@ def restore(module: nn.Module, name: str, own: Method | None) -> None:
 
 @contextlib.contextmanager
 def overriding(module: nn.Module, name: str, method: Method, default: Method | None = None) -> Iterator[None]:
-    """In this thread, `module.name(...)` is `method(replaced, ...)`. `default` is for a name that may be unset."""
+    """Within the block and in this thread, `module.name(...)` calls `method(replaced, ...)`.
+
+    `replaced` is what would have been called otherwise, so blocks can nest. `default` serves as `replaced` for an
+    attribute that the module may not have.
+    """
     if torch.compiler.is_compiling():  # a trace has one thread, and cannot take a lock
         own = module.__dict__.get(name)
         module.__dict__[name] = functools.partial(method, default or getattr(module, name))
@@ -74,21 +83,24 @@ def overriding(module: nn.Module, name: str, method: Method, default: Method | N
 
 
 class StandIn:
+    """Takes a module's place in its parent. A call goes to `method(module, ...)`, and attributes to the module."""
+
     def __init__(self, module: nn.Module, method: Method) -> None:
         self.stands_for, self.method = module, method
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.method(self.stands_for, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.stands_for, name)
 
 
 @contextlib.contextmanager
 def standing_in(parent: nn.Module, child: nn.Module, method: Method) -> Iterator[None]:
-    """While tracing, the parent's call of `child(...)` is `method(child, ...)`.
+    """Within the block, the parent's call of `child(...)` is `method(child, ...)`. Only for use while tracing.
 
-    For a whole graph on torch 2.11, whose compiler skips an overridden `forward`, and cannot delete one.
+    `overriding` cannot give a whole graph on torch 2.11, whose compiler skips an overridden `forward` and cannot
+    delete one.
     """
     children = children_of(parent)
     names = [name for name, each in children.items() if each is child]

@@ -1,4 +1,4 @@
-"""Any transformers model type, shrunk to a size that a test can train, and one step of it."""
+"""A transformers model of any type, shrunk to a size that a test can train, and one step of it."""
 
 import contextlib
 
