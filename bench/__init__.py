@@ -4,6 +4,6 @@ import os
 
 import torch
 
-# Before anything imports Triton, which reads this once.
+# Triton reads this variable once, so it has to be set before anything imports Triton.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -24,15 +24,16 @@ def main(argv: list[str] | None = None) -> int:
     if not (cases := selection.cases()):
         parser.error("no case matches")
 
-    kept = selection.headline and selection.timed and not selection.tiny
-    folder = arguments.out or ROOT / "bench" / ("results" if kept else "out")
+    is_published = selection.headline and selection.timed and not selection.tiny
+    folder = arguments.out or ROOT / "bench" / ("results" if is_published else "out")
     folder.mkdir(parents=True, exist_ok=True)
     run = Run(folder / f"{datetime.datetime.now():%Y-%m-%d-%H%M%S}.json", selection)
     count = workers.default_count() if arguments.workers is None else arguments.workers
     if selection.timed and count > 0:
         run.compile(cases, count, COMPILED_BY if selection.headline else math.inf)
     run.measure(cases, MEASURED_BY if selection.headline else math.inf)
-    run.path.with_suffix(".md").write_text(page := report.page(run.results))
+    page = report.page(run.results)
+    run.path.with_suffix(".md").write_text(page)
     print(page, f"Saved in {run.path} and beside it.", sep="\n")
     return int(run.we_failed())
 

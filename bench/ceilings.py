@@ -2,29 +2,31 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .inputs import Tensors
-from .reference import counted
+from .reference import counted_tokens
 
-Step = Callable[[], Any]
 # At a vocabulary that is no multiple of this, cuBLAS leaves its fast kernels, and would be no ceiling.
 ALIGNMENT = 8
 
 
 class Ceiling(NamedTuple):
     name: str
-    step_on: Callable[[Tensors], Step]
+    step_on: Callable[[Tensors], Callable[[], object]]  # given a case's inputs, makes the function to time
 
 
 def copy(passes: int) -> Ceiling:
-    """Moves the bytes of so many passes over the logits, and of one over each other input."""
+    """The ceiling of a loss of logits: a copy that moves as many bytes as the loss has to.
 
-    def step_on(tensors: Tensors) -> Step:
+    That is `passes` passes over the logits, counting reads and writes alike, and one over each other input.
+    """
+
+    def step_on(tensors: Tensors) -> Callable[[], object]:
         logits, *others = tensors
         moved = passes * logits.nbytes + sum(each.nbytes for each in others)
         source = logits.new_empty(moved // 2 // logits.itemsize).normal_()
@@ -34,18 +36,20 @@ def copy(passes: int) -> Ceiling:
 
 
 def aligned(head: Tensor) -> Tensor:
+    """The head's weight, padded with rows of zeros to a multiple of `ALIGNMENT` classes."""
     return F.pad(head.detach(), (0, 0, 0, -len(head) % ALIGNMENT))
 
 
 def matmuls(*products: str) -> Ceiling:
-    """Each product is "logits", "teacher's logits", "input gradient" or "head gradient".
+    """The ceiling of a loss of a head: its bare matmuls, each named by what it produces.
 
-    A card at its power limit multiplies zeros faster than random numbers. So these take the case's own operands, and
-    their softmax as the gradient.
+    The names are "logits", "teacher's logits", "input gradient" and "head gradient". A card at its power limit
+    multiplies zeros faster than random numbers. So these take the case's own operands, and their softmax as the
+    gradient.
     """
 
-    def step_on(tensors: Tensors) -> Step:
-        hidden, head = tensors[0].detach()[: counted(tensors)], aligned(tensors[1])
+    def step_on(tensors: Tensors) -> Callable[[], object]:
+        hidden, head = tensors[0].detach()[: counted_tokens(tensors)], aligned(tensors[1])
         logits = hidden @ head.t()
         gradient = logits.softmax(-1).div_(len(hidden))
         operands = {

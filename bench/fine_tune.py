@@ -50,7 +50,7 @@ class FineTune:
         return losses
 
     def peak(self, tokens: int) -> int:
-        """The bytes that a checkpointed forward and backward pass takes, beyond the weights and optimiser state."""
+        """The bytes that a checkpointed training step takes, beyond the weights and the optimiser's state."""
         self.model.gradient_checkpointing_enable()
         return peak_bytes(lambda: self.loss_and_gradients(self.ids[:tokens].view(-1, 128)))
 

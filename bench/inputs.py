@@ -14,6 +14,7 @@ def randn(*shape: int, scale: float = 2.0, trainable: bool = True, dtype: torch.
 
 
 def labels(shape: tuple[int, ...], classes: int, ignored: float = 0.0) -> Tensor:
+    """Random class indices, of which about the fraction `ignored` are `IGNORED`."""
     target = torch.randint(classes, shape, device=DEVICE)
     return target.masked_fill_(torch.rand(shape, device=DEVICE) < ignored, IGNORED)
 
@@ -22,6 +23,9 @@ def logits_and_labels(tokens: int, classes: int, dtype: torch.dtype = torch.bflo
     return randn(tokens, classes, dtype=dtype), labels((tokens,), classes)
 
 
-def hidden_and_head(tokens: int, hidden: int, classes: int, trainable: tuple[bool, bool] = (True, True)) -> Tensors:
-    states = randn(tokens, hidden, scale=1, trainable=trainable[0])
-    return states, randn(classes, hidden, scale=2 / hidden**0.5, trainable=trainable[1])
+def hidden_and_head(
+    tokens: int, hidden: int, classes: int, *, trains_hidden: bool = True, trains_head: bool = True
+) -> Tensors:
+    """Hidden states, and the weight of a head."""
+    states = randn(tokens, hidden, scale=1, trainable=trains_hidden)
+    return states, randn(classes, hidden, scale=2 / hidden**0.5, trainable=trains_head)

@@ -1,26 +1,38 @@
-"""Timing and peak memory."""
+"""Measuring the time and the peak memory of a call, on a GPU or, for a rehearsal, on the CPU."""
 
 import gc
 import itertools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import torch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-# A guessed upstream gradient is acted on from the third step.
+# `cross_entropy` learns the upstream gradient from its first two steps, and only the third runs as later ones do.
 WARM_UP = 2
 
 
-def milliseconds(call: Callable[[], Any], seconds: float = 0.25) -> dict[str, float]:
-    """Median and quartiles. Calls are queued back to back, so host time shows only where it starves the GPU."""
+class Timing(TypedDict):
+    """The median and the quartiles of a call's time, in milliseconds."""
+
+    median: float
+    low: float
+    high: float
+
+
+def milliseconds(call: Callable[[], object], seconds: float = 0.25) -> Timing:
+    """Time the call, repeating it for about `seconds` on a GPU, and running it once on a CPU.
+
+    Calls are queued back to back, so the host's time shows only where it starves the GPU.
+    """
     if not ON_GPU:
         start = time.perf_counter()
         call()
-        return dict.fromkeys(("median", "low", "high"), 1e3 * (time.perf_counter() - start))
+        once = 1e3 * (time.perf_counter() - start)
+        return Timing(median=once, low=once, high=once)
     for _ in range(WARM_UP):
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -37,10 +49,10 @@ def milliseconds(call: Callable[[], Any], seconds: float = 0.25) -> dict[str, fl
     low, median, high = statistics.quantiles(
         [a.elapsed_time(b) for a, b in itertools.pairwise(marks)], method="inclusive"
     )
-    return {"median": median, "low": low, "high": high}
+    return Timing(median=median, low=low, high=high)
 
 
-def peak_bytes(call: Callable[[], Any]) -> int:
+def peak_bytes(call: Callable[[], object]) -> int:
     """The most that the call has allocated at once, its results included."""
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
@@ -58,6 +70,7 @@ def peak_bytes(call: Callable[[], Any]) -> int:
 
 
 def release_memory() -> None:
+    """Hand the cached memory of tensors that are no longer used back to the GPU."""
     if ON_GPU:
         gc.collect()
         torch.cuda.empty_cache()

@@ -7,11 +7,11 @@ import functools
 import importlib.util
 import pkgutil
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import Function
 
 from . import unfused
 from .case import Contenders, Loss
@@ -36,21 +36,34 @@ def installed(module: str) -> bool:
 def peer(
     name: str, path: str, call: Callable[..., Tensor] | None = None, needs: str = "", cpu: bool = False
 ) -> Contenders:
-    """`call` takes what `path` names, then the tensors. That is imported on first use, where a failure is recorded."""
+    """One contender from another library, or none if that library is not installed or cannot run here.
+
+    Args:
+        path: What to import, as "module:name". It is imported on first use, so that a failure becomes a result.
+        call: Takes the imported object and then a case's tensors. Without it, that object takes the tensors itself.
+        needs: Other modules that have to be installed, with spaces between.
+        cpu: Whether it also runs without a GPU.
+    """
     packages = path.replace(":", ".").partition(".")[0], *needs.split()
     if not (ON_GPU or cpu) or not all(map(installed, packages)):
         return {}
     return {name: lambda *tensors: resolved(path)(*tensors) if call is None else call(resolved(path), *tensors)}
 
 
-def compiled(loss: Loss, options: dict[str, Any] | None = None) -> Loss:
-    """Without a GPU there is only a rehearsal, which traces and generates no code."""
-    settings: dict[str, Any] = {"options": options} if ON_GPU else {"backend": "eager"}
-    lazily = functools.cache(lambda: torch.compile(loss, dynamic=False, **settings))
-    return lambda *tensors: lazily()(*tensors)
+def compiled(loss: Loss, options: dict[str, str | int | Callable[..., object]] | None = None) -> Loss:
+    """The loss under `torch.compile`. Without a GPU there is only a rehearsal, which traces and generates no code."""
+
+    @functools.cache
+    def on_first_use() -> Loss:
+        if ON_GPU:
+            return torch.compile(loss, dynamic=False, options=options)
+        return torch.compile(loss, dynamic=False, backend="eager")
+
+    return lambda *tensors: on_first_use()(*tensors)
 
 
 def pytorch(loss: Loss) -> Contenders:
+    """The unfused loss as two contenders: eager, and compiled."""
     return {"PyTorch": loss, "torch.compile": compiled(loss)}
 
 
@@ -58,7 +71,8 @@ def auto_chunked(loss: Loss) -> Contenders:
     return {"torch.compile, auto-chunker": compiled(loss, {"auto_chunker.enable": True})}
 
 
-def first_output(function: Any, *tensors: Tensor | None) -> Any:
+def first_output(function: type[Function], *tensors: Tensor | None) -> Tensor:
+    """The loss from a peer's `autograd.Function` that returns other things after it."""
     return function.apply(*tensors)[0]
 
 
@@ -66,11 +80,13 @@ def mean_of_counted(losses: Tensor, target: Tensor) -> Tensor:
     return losses.sum() / (target != IGNORED).sum()
 
 
-def liger_cross_entropy(**options: Any) -> Contenders:
+def liger_cross_entropy(**options: float) -> Contenders:
     return peer("Liger", f"{LIGER}:liger_cross_entropy", lambda f, x, t: f(x, t, **options))
 
 
 def cross_entropy() -> Contenders:
+    """The peers of `cross_entropy`, which take logits and labels."""
+
     def back_end(name: str, package: str, needs: str) -> Contenders:
         path = f"liger_kernel.ops.{package}.ops.cross_entropy:LigerCrossEntropyFunction"
         return peer(f"Liger, {name}", path, lambda f, x, t: first_output(f, x, t, None), needs)
@@ -91,29 +107,32 @@ def cross_entropy() -> Contenders:
 
 
 def entropy_bonus() -> Contenders:
+    """The peers of `token_stats` with the entropy, as a loss."""
     path = "trl.kernels.logprob_entropy:selective_log_softmax_and_entropy"
     return peer("TRL", path, lambda f, x, t: unfused.with_entropy_bonus(*f(x, t)))
 
 
-def trl_linear_cross_entropy(function: Any, hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
+def trl_linear_cross_entropy(function: type[Function], hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
     kept = target != IGNORED  # its function takes no ignored tokens
     log_probs: Tensor = function.apply(hidden[kept], head, None, target[kept], 1.0, TRL_CHUNK, None, 1.0, ())[0]
     return -log_probs.mean()
 
 
 def pytorch_linear_cross_entropy() -> Contenders:
-    """Without `options` it is not fused."""
-    if (options := getattr(torch.nn, "LinearCrossEntropyOptions", None)) is None:
+    """PyTorch's own function, in the releases that have it. It is given `options`, without which it is not fused."""
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    if options is None:
         return {}
     chunked = options(batch_chunk_size=LARGE_CHUNK, chunking_method=None)
     return {"PyTorch, linear_cross_entropy": functools.partial(vars(F)["linear_cross_entropy"], options=chunked)}
 
 
 def linear_cross_entropy() -> Contenders:
+    """The peers of `linear_cross_entropy`, which take hidden states, a head's weight and labels."""
     liger = f"{LIGER}:liger_fused_linear_cross_entropy"
     scaled = "fused_linear_scaled_cross_entropy:LigerFusedLinearScaledCrossEntropyFunction"
 
-    def per_token(function: Any, hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
+    def per_token(function: type[Function], hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
         return mean_of_counted(function.apply(hidden, head, target), target)
 
     return {
@@ -143,14 +162,18 @@ def linear_cross_entropy() -> Contenders:
 
 
 def divergence(beta: float) -> Contenders:
-    def liger(function: Any, *sides: Tensor) -> Any:
+    """The peers of `divergence`, which take the student's logits and the teacher's."""
+
+    def liger(function: Loss, *sides: Tensor) -> Tensor:
         return function(*(each.log_softmax(-1, dtype=torch.float32) for each in sides), beta=beta)
 
     return {**pytorch(functools.partial(unfused.divergence, beta=beta)), **peer("Liger", f"{LIGER}:liger_jsd", liger)}
 
 
 def linear_divergence(beta: float) -> Contenders:
-    def liger_chunked(module: Any, *tensors: Tensor) -> Any:
+    """The peers of `linear_divergence`, which take the student's hidden states and weight, and then the teacher's."""
+
+    def liger_chunked(module: type[nn.Module], *tensors: Tensor) -> Tensor:
         every_token = tensors[0].new_zeros(len(tensors[0]), dtype=torch.long)
         return module(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=beta, chunk_size=2048)(*tensors, every_token)
 

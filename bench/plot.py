@@ -1,12 +1,12 @@
 """One figure of a results file: at each main shape, every contender's speed as a share of the ceiling."""
 
-from typing import Any
-
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from matplotlib.typing import ColorType
 
-from .case import Row
+from .case import Measurement
 from .report import Results, grouped, median
 from .suites import heads, logits
 
@@ -25,7 +25,11 @@ OURS = "#1f4e9c"
 OTHERS = ("#e69f00", "#8c8c8c", "#56b4e9", "#009e73", "#cc79a7", "#d55e00", *colormaps["Set3"].colors)  # type: ignore[attr-defined]
 
 
-def draw(axes: Any, rows: list[Row], labels: dict[str, str], colours: dict[str, Any]) -> None:
+def draw(axes: Axes, rows: list[Measurement], labels: dict[str, str], colours: dict[str, ColorType]) -> None:
+    """Draw one suite: a group of bars for each case in `labels`, with a bar for each contender.
+
+    A new contender is added to `colours`, so that it has the same colour in every panel.
+    """
     ceilings = {row["case"]: median(row) for row in rows if row.get("ceiling")}
     cases = [case for case in labels if case in ceilings]
     contenders = grouped([row for row in rows if row["case"] in cases and not row.get("ceiling")], "contender")
@@ -44,7 +48,8 @@ def draw(axes: Any, rows: list[Row], labels: dict[str, str], colours: dict[str, 
 
 
 def figure(results: Results) -> Figure:
-    whole, colours = Figure((10.5, 6), layout="constrained"), {"ours": OURS}
+    whole = Figure((10.5, 6), layout="constrained")
+    colours: dict[str, ColorType] = {"ours": OURS}
     timed = [row for row in results["rows"] if "step_ms" in row]
     for axes, (suite, (title, labels)) in zip(whole.subplots(len(PANELS)), PANELS.items(), strict=True):
         draw(axes, [row for row in timed if row["suite"] == suite], labels, colours)

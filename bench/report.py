@@ -4,33 +4,46 @@ import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Literal, NotRequired, TypedDict
 
-from .case import Row
+from .case import Measurement
 
-Results = dict[str, Any]
 NOT_TIMED = "There is no GPU here, so the kernels ran in Triton's interpreter and nothing was timed."
 REHEARSAL = "A rehearsal at tiny sizes: these times say nothing about speed."
 
 
-def grouped(rows: list[Row], key: str) -> dict[str, list[Row]]:
+class Results(TypedDict):
+    """The contents of a results file."""
+
+    machine: dict[str, str]  # the card, the date and the versions
+    tiny: bool
+    rows: list[Measurement]
+    seconds: NotRequired[int]  # from the start of the run to its last row
+    compile_seconds: NotRequired[int]
+    method: NotRequired[str]  # a note on how the figures were taken, which is printed above the tables
+
+
+def grouped(rows: list[Measurement], key: Literal["suite", "case", "contender"]) -> dict[str, list[Measurement]]:
+    """The rows for each value of `key`, in the order in which the values first appear."""
     return {value: [row for row in rows if row[key] == value] for value in dict.fromkeys(row[key] for row in rows)}
 
 
-def median(row: Row) -> float:
+def median(row: Measurement) -> float:
     return float(row["step_ms"]["median"])
 
 
 def markdown(lines: list[list[str]]) -> str:
+    """A Markdown table of these cells. The first line is its heading."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def table(rows: list[Row]) -> str:
+def table(rows: list[Measurement]) -> str:
+    """The table of one suite. A column that would be empty is left out."""
     ours = {row["case"]: row for row in rows if row["contender"] == "ours"}
     ceilings = {row["case"]: row for row in rows if row.get("ceiling")}
-    columns: dict[str, Callable[[Row], str]] = {
+    columns: dict[str, Callable[[Measurement], str]] = {
         "Case": lambda row: row["case"],
         "Contender": lambda row: row["contender"],
         "Step, ms": lambda row: f"{median(row):.3f}",
@@ -43,7 +56,7 @@ def table(rows: list[Row]) -> str:
         "Failure": lambda row: row["failure"].replace("|", "/"),
     }
 
-    def cell(column: str, row: Row) -> str:
+    def cell(column: str, row: Measurement) -> str:
         try:
             return columns[column](row)
         except KeyError:  # not measured
@@ -54,6 +67,7 @@ def table(rows: list[Row]) -> str:
 
 
 def page(results: Results) -> str:
+    """A results file as a Markdown page, with a table for each suite."""
     parts = ["# Benchmark results", ", ".join(f"{name}: {value}" for name, value in results["machine"].items())]
     if results["tiny"]:
         parts.append(REHEARSAL)

@@ -10,7 +10,6 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -18,8 +17,9 @@ from tqdm import tqdm
 import crossent_triton as ct
 
 from . import workers
-from .case import Benchmark, Row, compiles, is_ours
+from .case import Benchmark, Measurement, compiles, is_ours
 from .measure import ON_GPU, release_memory
+from .report import Results
 from .suites import Selection
 
 ROOT = Path(__file__).parent.parent
@@ -29,12 +29,13 @@ PACKAGES = (
 )  # fmt: skip
 # With --headline, in seconds from the start: when compiling stops, and when the last measurement may start.
 COMPILED_BY, MEASURED_BY = 150, 445
-# Kept back from the peers for each case still to come, so that its ceiling and ours are measured.
+# The time kept back from the peers for each case still to come, so that its ceiling and ours can be measured.
 SECONDS_A_CASE = 2
 OUT_OF_TIME = "out of time"
 
 
 def machine() -> dict[str, str]:
+    """What the results were measured on: the card, the date, and the version of each package."""
     versions = {
         (each.name or "").lower().replace("-", "_"): each.version for each in importlib.metadata.distributions()
     }
@@ -49,7 +50,8 @@ def machine() -> dict[str, str]:
     }
 
 
-def attempt(measure: Callable[[], Row]) -> Row:
+def attempt(measure: Callable[[], Measurement]) -> Measurement:
+    """The measurement, or the failure that it raised."""
     try:
         return measure()
     except Exception as error:
@@ -57,19 +59,21 @@ def attempt(measure: Callable[[], Row]) -> Row:
 
 
 def compile_one(selection: Selection, index: int, contender: str) -> None:
+    """A worker's job. Cases do not pickle, so the worker lists them again and takes the one at `index`."""
     selection.cases()[index].compile(contender)
 
 
 class Run:
-    """Its file is saved after every result."""
+    """The results of one run, which are saved to `path` after every measurement."""
 
     def __init__(self, path: Path, selection: Selection) -> None:
         self.path, self.selection, self.start = path, selection, time.monotonic()
-        self.results: dict[str, Any] = {"machine": machine(), "tiny": selection.tiny, "rows": []}
-        # Peers that failed in a worker, by suite, case and name. Here they could hang or spoil the CUDA context.
+        self.results: Results = {"machine": machine(), "tiny": selection.tiny, "rows": []}
+        # Peers that failed in a worker, by suite, case and name. In this process they could hang or break CUDA.
         self.withdrawn: dict[tuple[str, str, str], str] = {}
 
-    def record(self, case: Benchmark, contender: str, row: Row) -> None:
+    def record(self, case: Benchmark, contender: str, row: Measurement) -> None:
+        """Add a row and save the file, by way of a rename so that a run that is killed leaves it whole."""
         self.results["rows"].append({"suite": case.suite, "case": case.name, "contender": contender, **row})
         self.results["seconds"] = round(time.monotonic() - self.start)
         unfinished = self.path.with_suffix(".part")
@@ -77,9 +81,13 @@ class Run:
         unfinished.replace(self.path)
 
     def compile(self, cases: Sequence[Benchmark], count: int, seconds: float = math.inf) -> None:
-        """Ours go first, and then the peers in the order of the cases."""
+        """Compile in `count` workers until `seconds` from the start: ours first, then the peers in the cases' order.
+
+        A peer that fails or is not reached is withdrawn from the run.
+        """
         pairs = [(index, name) for index, case in enumerate(cases) for name in case.contenders if compiles(name)]
-        pairs.sort(key=lambda pair: not is_ours(pair[1]))
+        ours = [(index, name) for index, name in pairs if is_ours(name)]
+        pairs = ours + [pair for pair in pairs if pair not in ours]
         jobs = [
             workers.Job(functools.partial(compile_one, self.selection, index, name), cases[index].footprint)
             for index, name in pairs
@@ -89,10 +97,11 @@ class Run:
                 self.withdrawn[cases[index].suite, cases[index].name, name] = failure
         self.results["compile_seconds"] = round(time.monotonic() - self.start)
 
-    def measure_case(self, case: Benchmark, deadline: float, peers_deadline: float) -> Row:
+    def measure_case(self, case: Benchmark, deadline: float, peers_deadline: float) -> Measurement:
+        """Measure and record the ceiling and each contender. Returns the failure of the case as a whole, or nothing."""
         if time.monotonic() > deadline:
             return {"failure": OUT_OF_TIME}
-        torch.compiler.reset()  # or the ninth shape would fall back to eager
+        torch.compiler.reset()  # the compiler falls back to eager once a function has seen eight shapes
         release_memory()
         for contender, measure in case.measurements():
             is_peer = contender in case.contenders and not is_ours(contender)
@@ -103,12 +112,15 @@ class Run:
         return {}
 
     def measure(self, cases: Sequence[Benchmark], seconds: float = math.inf) -> None:
+        """Measure the cases in order. No measurement begins later than `seconds` from the start of the run."""
         deadline = self.start + seconds
         for index, case in enumerate(tqdm(cases, "measuring")):
             peers_deadline = deadline - SECONDS_A_CASE * (len(cases) - index - 1)
-            if failure := attempt(functools.partial(self.measure_case, case, deadline, peers_deadline)):
+            failure = attempt(functools.partial(self.measure_case, case, deadline, peers_deadline))
+            if failure:
                 self.record(case, "all", failure)
 
     def we_failed(self) -> bool:
+        """Whether one of our contenders or a whole case failed, other than by running out of time."""
         ours = (row for row in self.results["rows"] if is_ours(row["contender"]) or row["contender"] == "all")
         return any(row.get("failure", OUT_OF_TIME) != OUT_OF_TIME for row in ours)

@@ -6,7 +6,7 @@ import functools
 import math
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,15 +18,15 @@ from crossent_triton.kernels.tiling import Matmul, Part
 from crossent_triton.linear import planner
 
 from . import workers
-from .case import Case, Row
+from .case import Case, Measurement
 from .measure import ON_GPU, release_memory
 from .report import REHEARSAL, markdown, median
 from .run import attempt
 from .suites import heads, logits
 
-Setting = dict[str, Any]  # values for names in `tiling`
+Setting = dict[str, Any]  # values for some of the constants in `tiling`, by name
 CONSTANTS = ("PART", "STREAMING", "LAG_BYTES", "BINARY_BLOCK", "MATMULS", "MATMUL_GROUP")
-# These copy BINARY_BLOCK and MATMUL_GROUP as they are imported.
+# These packages copy BINARY_BLOCK and MATMUL_GROUP as they are imported, so each setting imports them again.
 FAMILIES = ("crossent_triton.kernels.binary", "crossent_triton.kernels.head")
 MATMULS = [
     Matmul(rows=rows, columns=columns, depth=64, stores=stores, warps=warps, stages=stages, resident=resident)
@@ -37,38 +37,44 @@ MATMULS = [
     ]
 ]
 # For a rehearsal: rows that are wide enough to be cut into parts.
-TINY_ROWS = logits.Shape(4, 9001)
+TINY_ROWS = logits.LogitsShape(4, 9001)
 
 
 class Sweep(NamedTuple):
+    """The settings to try for one constant, and the cases to time each on."""
+
     constant: str
     settings: list[Setting]  # the first is the present one
     cases: list[Case]
 
 
 def sweep(constant: str, settings: list[Setting], cases: list[Case]) -> Sweep:
+    """A sweep of these settings, with the present values of their constants put first."""
     present = {name: getattr(tiling, name) for name in settings[0]}
     return Sweep(constant, [present, *(each for each in settings if each != present)], cases)
 
 
 def sweeps(tiny: bool) -> list[Sweep]:
-    def of_logits(*calls: logits.Call) -> list[Case]:
-        return [call.at(shape) for call in calls for shape in ([TINY_ROWS] if tiny else logits.SHAPES[:3])]
+    """Every sweep, with the candidates for its constant."""
 
-    def of_heads(shapes: list[heads.Shape]) -> list[Case]:
-        return [heads.Call("", heads.OURS).at(shape) for shape in ([heads.TINY] if tiny else shapes)]
+    def of_logits(*scenarios: logits.LogitsScenario) -> list[Case]:
+        return [each.at(shape) for each in scenarios for shape in ([TINY_ROWS] if tiny else logits.SHAPES[:3])]
 
-    def values(constant: str, each: Any, cases: list[Case]) -> Sweep:
-        return sweep(constant, [{constant: value} for value in each], cases)
+    def of_heads(shapes: list[heads.HeadShape]) -> list[Case]:
+        return [heads.HeadScenario("", heads.OURS).at(shape) for shape in ([heads.TINY] if tiny else shapes)]
+
+    def values(constant: str, candidates: Iterable[object], cases: list[Case]) -> Sweep:
+        return sweep(constant, [{constant: value} for value in candidates], cases)
 
     def matmuls(least: int) -> Sweep:
+        """The sweep of the entry of `MATMULS` for hidden sizes from `least`, on the shapes that use that entry."""
         users = [each for each in heads.SHAPES if max(h for h in tiling.MATMULS if h <= each.hidden) == least]
         return values("MATMULS", [{**tiling.MATMULS, least: each} for each in MATMULS], of_heads(users))
 
     parts = [Part(warps, runs) for warps in (2, 4, 8, 16) for runs in (2, 4, 8)]
-    # The share of L2 would cut the longer lags short.
+    # A lag is also limited to a share of L2, which has to grow for the longer ones to take effect.
     lags = [{"LAG_BYTES": mb * 2**20, "LAG_SHARE_OF_L2": 1 / 8 if mb <= 6 else 1 / 4} for mb in (1, 2, 3, 4, 6, 8, 12)]
-    binary = logits.BINARY.at(logits.TINY if tiny else logits.Shape(4096, 128256))
+    binary = logits.BINARY.at(logits.TINY if tiny else logits.LogitsShape(4096, 128256))
     return [
         values("PART", parts, of_logits(logits.PLAIN)),
         values("STREAMING", parts, of_logits(logits.NO_GRADIENT)),
@@ -80,7 +86,7 @@ def sweeps(tiny: bool) -> list[Sweep]:
 
 
 def forget_derived() -> None:
-    """Drop all that was worked out from the constants."""
+    """Drop the modules, plans and launchers that were worked out from the constants."""
     for name in [each for each in sys.modules if each.startswith(FAMILIES)]:
         del sys.modules[name]
     backend.kernels.cache_clear()
@@ -90,6 +96,7 @@ def forget_derived() -> None:
 
 @contextlib.contextmanager
 def applied(setting: Setting) -> Iterator[None]:
+    """Within the block, the kernels run with this setting."""
     try:
         with mock.patch.multiple(tiling, **setting):
             forget_derived()
@@ -99,13 +106,14 @@ def applied(setting: Setting) -> Iterator[None]:
 
 
 def compile_one(tiny: bool, index: int, setting: int, case: int) -> None:
+    """A worker's job: compile one case under one setting, both given by their index in the sweep at `index`."""
     chosen = sweeps(tiny)[index]
     with applied(chosen.settings[setting]):
         chosen.cases[case].compile("ours")
 
 
-def results_of(case: Case, settings: list[Setting]) -> list[Row]:
-    """One for each setting, with a "failure" if it crashed or gave a wrong answer."""
+def results_of(case: Case, settings: list[Setting]) -> list[Measurement]:
+    """Our measurement under each setting, with a "failure" where it crashed or gave a wrong answer."""
     release_memory()
     measure, rows = dict(case.measurements())["ours"], []
     for setting in tqdm(settings, case.name):
@@ -115,7 +123,7 @@ def results_of(case: Case, settings: list[Setting]) -> list[Row]:
 
 
 def spelt(setting: Setting) -> str:
-    """Of MATMULS, only what differs from the present table."""
+    """The setting as the assignments to make in `tiling.py`. Of `MATMULS`, only the entries that differ are given."""
     if "MATMULS" not in setting:
         return "; ".join(f"{name} = {value}" for name, value in setting.items())
     changed = {least: each for least, each in setting["MATMULS"].items() if each != tiling.MATMULS[least]}
@@ -123,8 +131,11 @@ def spelt(setting: Setting) -> str:
     return "; ".join(lines) or "MATMULS as it is"
 
 
-def summary(swept: Sweep, results: list[tuple[Row, ...]]) -> str:
-    """`results` has, for each setting, a row for each case."""
+def summary(swept: Sweep, results: list[tuple[Measurement, ...]]) -> str:
+    """The table of a sweep, with its failures and its fastest setting by geometric mean over the cases.
+
+    `results` has, for each setting, a measurement for each case.
+    """
     times = [[math.inf if "failure" in row else median(row) for row in rows] for rows in results]
     means = [statistics.geometric_mean(each) for each in times]
     lines = [["Setting", *(f"{case.name}, ms" for case in swept.cases), "Time / present"]]
@@ -137,7 +148,7 @@ def summary(swept: Sweep, results: list[tuple[Row, ...]]) -> str:
         for case, row in zip(swept.cases, rows, strict=True)
         if "failure" in row
     ]
-    if sum(map(math.isfinite, means)) > 1:  # one alone has been compared with nothing
+    if sum(map(math.isfinite, means)) > 1:  # a setting is only the fastest if another one worked too
         notes.append(f"Fastest: {spelt(swept.settings[means.index(min(means))])}")
     return "\n".join([markdown(lines), "", *notes, ""])
 
@@ -156,7 +167,8 @@ def main(argv: list[str] | None = None) -> int:
         for index, each in enumerate(sweeps(arguments.tiny))
         if each.constant in arguments.constants
     }
-    if (count := workers.default_count() if arguments.workers is None else arguments.workers) > 0:
+    count = workers.default_count() if arguments.workers is None else arguments.workers
+    if count > 0:
         jobs = [
             workers.Job(functools.partial(compile_one, arguments.tiny, index, setting, place), case.footprint)
             for index, each in chosen.items()

@@ -19,6 +19,7 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 def with_options(
     logits: Tensor, target: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0, softcap: float | None = None
 ) -> Tensor:
+    """Cross-entropy with label smoothing, a z-loss or a soft cap."""
     z = wide(logits) if softcap is None else softcap * torch.tanh(wide(logits) / softcap)
     loss = F.cross_entropy(z, target, label_smoothing=label_smoothing)
     return loss + z_loss * z.logsumexp(-1).square().mean() if z_loss else loss
@@ -30,6 +31,7 @@ def log_probs_and_entropy(logits: Tensor, target: Tensor) -> tuple[Tensor, Tenso
 
 
 def with_entropy_bonus(log_probs: Tensor, entropy: Tensor) -> Tensor:
+    """A loss as in reinforcement learning, which sends a gradient to both statistics."""
     return -(log_probs + 0.1 * entropy).mean()
 
 
@@ -42,6 +44,7 @@ def linear_cross_entropy(hidden: Tensor, head: Tensor, target: Tensor) -> Tensor
 
 
 def divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
+    """The forward KL at `beta` 0, the reverse KL at 1, and the generalised Jensen-Shannon divergence between."""
     student, teacher = wide(logits).log_softmax(-1), wide(teacher_logits).log_softmax(-1)
 
     def kl(log_p: Tensor, log_q: Tensor) -> Tensor:

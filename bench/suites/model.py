@@ -3,14 +3,13 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import peers, unfused
-from ..case import Loss, Measurements, Rank, Row, judged
+from ..case import Loss, Measurement, Measurements, Priority, judged
 from ..ceilings import THREE_MATMULS, matmuls
 from ..inputs import IGNORED, Tensors, labels
 from ..measure import DEVICE, milliseconds, peak_bytes, release_memory
@@ -38,6 +37,7 @@ class Training:
         self.next_ids = F.pad(self.ids[:, 1:], (0, 1), value=IGNORED).flatten()
 
     def head_inputs(self) -> Tensors:
+        """Run the model's body, and return the hidden states, the head's weight and the labels."""
         hidden = self.model.model(input_ids=self.ids).last_hidden_state
         return hidden.flatten(0, 1), self.model.lm_head.weight, self.next_ids
 
@@ -45,10 +45,11 @@ class Training:
         with torch.no_grad():
             return tuple(each.detach() for each in self.head_inputs())
 
-    def own_loss(self) -> Any:
+    def own_loss(self) -> Tensor:
         return self.model(input_ids=self.ids, labels=self.ids).loss
 
     def step(self, loss_of: Callable[[], Tensor]) -> Tensor:
+        """One step of the optimiser on the loss that `loss_of` computes, which is returned."""
         loss = loss_of()
         loss.backward()
         self.optimizer.step()
@@ -56,26 +57,28 @@ class Training:
         return loss.detach()
 
 
-def patched(training: Training) -> Any:
+def patched(training: Training) -> Callable[[], Tensor]:
+    """Our contender: the model's own loss, after `hf.patch`."""
     importlib.import_module("crossent_triton.hf").patch(training.model)
     return training.own_loss
 
 
-def with_head_loss(loss: Loss, training: Training) -> Any:
+def with_head_loss(loss: Loss, training: Training) -> Callable[[], Tensor]:
+    """A peer's contender: its loss of a head, on the model's last hidden states."""
     return lambda: loss(*training.head_inputs())
 
 
 class TrainingStep:
-    """Each contender takes a `Training`, and returns the function that gives its loss."""
+    """The case of a whole step. Each contender takes a `Training`, and returns the function that gives its loss."""
 
-    suite, rank = "model", Rank.FIRST
+    suite, priority = "model", Priority.FIRST
 
     def __init__(self, tiny: bool) -> None:
         self.config, self.batch = (TINY, (2, 12)) if tiny else (FULL, (4, 4096))
         tokens, classes = self.batch[0] * self.batch[1], self.config["vocab_size"]
         self.name, self.footprint = f"N={tokens}, H={self.config['hidden_size']}, V={classes}", 6 * tokens * classes
         heads = peers.linear_cross_entropy()
-        self.contenders: dict[str, Callable[..., Any]] = {
+        self.contenders: dict[str, Callable[[Training], Callable[[], Tensor]]] = {
             "ours": patched,
             "PyTorch": lambda training: training.own_loss,
             **{name: functools.partial(with_head_loss, heads[name]) for name in PEERS if name in heads},
@@ -85,7 +88,8 @@ class TrainingStep:
         training = Training({**self.config, "num_hidden_layers": 1}, self.batch)  # the loss compiles the same
         training.step(self.contenders[contender](training))
 
-    def measure_ceiling(self) -> Row:
+    def measure_ceiling(self) -> Measurement:
+        """Time a step in which three bare matmuls and a trivial loss take the place of the head and its loss."""
         training = Training(self.config, self.batch)
         hidden, head, _ = training.constant_head_inputs()
         bare, gradient = matmuls(*THREE_MATMULS).step_on((hidden, head)), torch.randn_like(hidden) / len(hidden)
@@ -96,7 +100,8 @@ class TrainingStep:
 
         return {"ceiling": True, "step_ms": milliseconds(lambda: training.step(stand_in))}
 
-    def measure(self, contender: str) -> Row:
+    def measure(self, contender: str) -> Measurement:
+        """Check the loss of the contender's first step against float64, and then time its steps, on a new model."""
         release_memory()  # the model before this one
         training = Training(self.config, self.batch)
         reference = Reference(unfused.linear_cross_entropy, training.constant_head_inputs(), shared=(1,))

@@ -36,7 +36,7 @@ def test_the_reference_in_chunks_is_the_reference_at_once(monkeypatch):
 @pytest.mark.parametrize(
     ("case", "hidden_sizes"),
     [
-        (heads.Call("", heads.OURS).at(heads.TINY), 3 * 16),
+        (heads.HeadScenario("", heads.OURS).at(heads.TINY), 3 * 16),
         (heads.BOUNDED.at(heads.TINY), 4 * 16),
         (heads.FROZEN.at(heads.TINY), 2 * 16),
         (heads.NO_GRADIENT.at(heads.TINY), 16),

@@ -27,7 +27,7 @@ def test_each_candidate_reaches_its_kernel(constant, kernel, gpu_tilings, monkey
     monkeypatch.setattr(
         Launcher, "__call__", lambda self, *arguments: self.kernel.__name__ == kernel and tilings.append(arguments[-1])
     )
-    monkeypatch.setattr(tune, "TINY_ROWS", tune.logits.Shape(2, 2**19))
+    monkeypatch.setattr(tune, "TINY_ROWS", tune.logits.LogitsShape(2, 2**19))
     sweep = [each for each in tune.sweeps(tiny=True) if each.constant == constant][-1]
     for setting in sweep.settings:
         with tune.applied(setting):
