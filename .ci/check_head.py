@@ -5,11 +5,12 @@ import subprocess
 import tempfile
 import weakref
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 import pytest
 from compile_targets import GPUTarget, Launcher, compile_only, ct, torch, triton
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.compiler import CompiledKernel
 
 from crossent_triton.core.call import Call, Scores, Targets
 from crossent_triton.core.options import check_options
@@ -19,8 +20,9 @@ from crossent_triton.linear.operator import planned_strategy
 from crossent_triton.linear.tokens import TakenTokens
 from tests.linear.plans import force
 
+# The hidden size and the classes of some well-known models.
 SHAPES = [(4096, 128256), (2304, 256000), (2048, 128256), (896, 151936), (768, 50257), (640, 262144)]
-OPTIONS: dict[str, dict[str, Any]] = {
+OPTIONS: dict[str, dict[str, object]] = {
     "plain": {},
     "bias": {"linear_bias": torch.zeros(512, dtype=torch.bfloat16)},
     "softcap": {"softcap": 30.0},
@@ -29,28 +31,33 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "argmax": {"argmax": True},
 }
 OPTIONS["all"] = {name: value for each in OPTIONS.values() for name, value in each.items()}
-SHARED_MEMORY = 227 * 1024
+SHARED_MEMORY = 227 * 1024  # the bytes that one program may have on sm_90
 
 
-def inspected(kernel: Any, tool: Any, flag: str) -> str:
+def inspected(kernel: CompiledKernel, tool: triton.knobs.NvidiaTool, flag: str) -> str:
+    """What one of CUDA's binary tools prints for the kernel's machine code."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         return subprocess.run([tool.path, flag, file.name], capture_output=True, text=True, check=True).stdout
 
 
-def registers_and_stack(kernel: Any) -> tuple[int, ...]:
+def registers_and_stack(kernel: CompiledKernel) -> tuple[int, ...]:
+    """The registers of each thread, and its bytes of stack, which is where registers spill to."""
     usage = inspected(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
-def is_serialised(kernel: Any) -> bool:
-    """ptxas then fences each matmul instruction apart, with no more than a note in its log."""
+def is_serialised(kernel: CompiledKernel) -> bool:
+    """Whether ptxas has put a fence before each matmul instruction. It does so with only a note in its log."""
     return inspected(kernel, triton.knobs.nvidia.nvdisasm, "-c").count("WARPGROUP.ARRIVE") > 1
 
 
-def check_machine_code(compiled: list[Any]) -> None:
-    """The main loop is asynchronous matmuls fed by TMA, in one loop with the epilogue, and no option spills."""
+def check_machine_code(compiled: list[CompiledKernel]) -> None:
+    """Check the head's kernel with each option: it has one loop, of asynchronous matmuls fed by TMA, and no spills.
+
+    `compiled` is the list to which launches add their kernels. All the options at once may spill a little.
+    """
     failures = []
     for hidden, (wgmmas, resident) in {4096: (4, 1), 2048: (4, 1), 896: (8, 2)}.items():
         for name, options in OPTIONS.items():
@@ -91,7 +98,13 @@ class Allocations(TorchDispatchMode):
         super().__init__()
         self.given, self.live, self.peak, self.matmuls = {id(each.untyped_storage()) for each in given}, {}, 0, 0
 
-    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        function: torch._ops.OpOverload,
+        types: object,
+        arguments: Sequence[object] = (),
+        options: dict[str, object] | None = None,
+    ) -> object:
         if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
             self.matmuls += 1
             return options["out"]
@@ -105,7 +118,10 @@ class Allocations(TorchDispatchMode):
 
 
 def count_step(hidden: int, classes: int, budget: int | None, trains: bool) -> tuple[Counter[str], int]:
-    """Launches, and the peak beyond the results and the one fp32 [N, H] buffer."""
+    """Run one step on meta tensors. Returns its launches by name, and its peak bytes of workspace.
+
+    The workspace leaves out the results and the one fp32 [N, H] buffer.
+    """
     count, launches = 8192, Counter()
     Launcher.__call__ = lambda self, *arguments: launches.update([self.kernel.__name__])
     planning.take_tokens = lambda call: TakenTokens(count)  # meta tensors have no labels to read
@@ -126,6 +142,7 @@ def count_step(hidden: int, classes: int, budget: int | None, trains: bool) -> t
 
 
 def check_real_shapes() -> None:
+    """Check that each shape stays within its memory budget, and is cut into few enough tiles."""
     for hidden, classes in SHAPES:
         for name, budget, trains in (
             ("default", None, True),

@@ -4,21 +4,24 @@ import os
 import re
 import sys
 from types import SimpleNamespace
-from typing import Any
 
 os.environ["CROSSENT_BACKEND"] = "triton"
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 import crossent_triton as ct
 from crossent_triton.kernels.triton_internals import Launcher
 from crossent_triton.linear.backward import fp8
 
 
-def compile_only(target: GPUTarget, name: str | None = None) -> list[Any]:
-    """From now on a launch only adds its compiled kernel to the list. With a `name`, other kernels do nothing."""
+def compile_only(target: GPUTarget, name: str | None = None) -> list[CompiledKernel]:
+    """Make every later launch compile its kernel for `target` and add it to the returned list, without running it.
+
+    With a `name`, launches of other kernels do nothing.
+    """
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
@@ -27,9 +30,9 @@ def compile_only(target: GPUTarget, name: str | None = None) -> list[Any]:
             utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 132}),
         )
     )
-    compiled: list[Any] = []
+    compiled: list[CompiledKernel] = []
 
-    def compile_launch(self: Launcher, programs: int, *arguments: Any) -> None:
+    def compile_launch(self: Launcher, programs: int, *arguments: object) -> None:
         if name in (None, self.kernel.__name__):
             compiled.append(self.kernel.warmup(*arguments, grid=(programs,), **self.options))
 
@@ -42,7 +45,10 @@ def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def check_polls_and_posts(assembly: str) -> None:
-    """On gfx942, an access to the board gets past the caches of its own die only with both `sc0` and `sc1`."""
+    """Check that each load and store by which a row's programs exchange statistics has the flags `sc0` and `sc1`.
+
+    On gfx942, only an access with both gets past the caches of its own die.
+    """
     source, accesses = "", []
     for line in assembly.splitlines():
         if place := re.match(r"\s+\.loc\s.*?(\w+\.py)", line):
@@ -54,9 +60,10 @@ def check_polls_and_posts(assembly: str) -> None:
 
 
 def main(backend: str, arch: str) -> None:
+    """Call each loss so that every kind of kernel is compiled for this GPU."""
     compiled = compile_only(GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64))
     labels = torch.zeros(2, dtype=torch.int64)
-    options: dict[str, Any] = {"softcap": 30.0, "label_smoothing": 0.1, "return_stats": True}
+    options = {"softcap": 30.0, "label_smoothing": 0.1, "return_stats": True}
     ct.cross_entropy(zeros(2, 262144), labels).backward()
     speculative = next(kernel for kernel in compiled if kernel.name == "row_kernel")
     ct.cross_entropy(zeros(2, 32001, dtype=torch.float16), labels, torch.ones(32001), **options)[0].backward()
@@ -78,8 +85,11 @@ def main(backend: str, arch: str) -> None:
     print(f"Triton {triton.__version__} compiled for {backend} {arch}: {', '.join(names)}")
 
 
-def compile_extremes(matrix: torch.Tensor) -> Any:
-    """Nothing has run, so what that kernel found is no index."""
+def compile_extremes(matrix: torch.Tensor) -> fp8.selection.Entries:
+    """Stands in for `fp8.exact_entries`, and compiles its kernel.
+
+    That kernel does not run here, so its output holds no valid indices, and is zeroed.
+    """
     columns = fp8.backend_for(matrix, "matrix").extremes(matrix).zero_()
     return fp8.selection.Entries(columns, columns.float())
 
