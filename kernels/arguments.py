@@ -1,90 +1,98 @@
-"""What the row maths is told and what it returns, on the host and inside the kernels alike.
+"""The records that the kernels take and fill in. The host passes each as one argument, and a kernel reads it by name.
 
-`None` always means off: the compiler drops the code behind it. This file does not import Triton,
-because the plain PyTorch back end shares it.
+The types are the host's. Inside a kernel, a `Tensor` field is a pointer, or values that were loaded or computed. `None`
+always means off: the compiler drops the code behind it. This file does not import Triton, because the plain PyTorch
+back end shares it.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-# A torch.Tensor on the host, a pointer or a block of values inside a kernel.
-Array = Any
 # A Python number, or a 0-d tensor for one that the host does not know.
 Number = Tensor | float
 # What "mean" divides by. None stands for the total weight of the counted tokens.
 Normalizer = Tensor | float | None
-# Takes the true upstream gradient, and redoes a speculative gradient that was made for another.
+# Takes the true upstream gradient, and makes a speculative gradient again unless that was the value guessed.
 Verify = Callable[[Tensor], None]
 
 
 class Objective(NamedTuple):
-    """The loss of a row. With `u` the logits or else `tanh(tanh_scale * logits)`, the softmax sees `softmax_scale * u`."""
+    """The numbers that define a row's loss.
+
+    The softmax sees `softmax_scale * u`, where the "capped logits" `u` are `tanh(tanh_scale * logits)` under a softcap,
+    and otherwise the logits. So the two scales hold `logit_scale`, `softcap` and `temperature` between them.
+    """
 
     ignore_index: int = -100
     softmax_scale: Number = 1.0
     tanh_scale: Number | None = None
     smoothing: Number | None = None
     z_loss: Number | None = None
-    # A divergence has a softmax_scale of its own for each side. Beside it, the cross-entropy is off without a `target_weight`.
+    # In a divergence, these take the place of `softmax_scale` for each side. They include its temperature.
     student_scale: Number | None = None
     teacher_scale: Number | None = None
     teacher_tanh_scale: Number | None = None
-    beta: Number | None = None  # only for a mixture: neither 0 nor 1
+    beta: Number | None = None  # the teacher's share of a mixture: strictly between 0 and 1
     beta_complement: Number | None = None  # 1 - beta, which fp32 cannot work out from a beta near 1
-    target_weight: Number | None = None
-    normalizer: Number | None = None  # for the reduction, where it was not given as a tensor
+    target_weight: Number | None = None  # of a cross-entropy that is added to a divergence
+    normalizer: Number | None = None  # what "mean" divides by, where the caller gave it as a Python number
 
 
 class Batch(NamedTuple):
-    """Rows of logits, and what they are scored against. All that has one value a token is contiguous."""
+    """Rows of logits, and what they are scored against. Each tensor with one value a token is contiguous."""
 
     logits: Tensor | None = None  # [tokens, classes] or [outer, inner, classes]
     labels: Tensor | None = None  # [tokens]
     probabilities: Tensor | None = None  # shaped like the logits
-    teacher: Tensor | None = None  # logits, shaped like the logits
+    teacher: Tensor | None = None  # the teacher's logits, shaped like the student's
     class_weights: Tensor | None = None  # [classes]
     token_weights: Tensor | None = None  # [tokens]
     temperatures: Tensor | None = None  # [tokens]
-    first_class: Tensor | int | None = None  # set when the logits are one part of a wider vocabulary
-    vocabulary: Tensor | int | None = None  # and this is its size
+    first_class: Tensor | int | None = None  # the class of column 0, if the logits are a slice of the vocabulary
+    vocabulary: Tensor | int | None = None  # the size of the whole vocabulary, in that case
 
 
 class Statistics(NamedTuple):
-    """A summary of part of a row, which merges with that of any other part.
+    """The maxima and sums of some classes of a row, which merge with those of any other classes of it.
 
-    With `c = u - row_max`, `w` the class weights and `q` the target, each sum is of terms in `c`, so that an offset
-    shared by the whole row costs no digits. A record in memory holds those pairs of fields that are in use.
+    Below, `u` is the capped logits, `c = u - row_max`, `w` the class weights and `t` the target's probabilities. Every
+    sum is of terms in `c`, so that an offset shared by the whole row costs no digits. `p` and `q` are the exponentials
+    of the two sides of KL(p || q); for a mixture, p is the teacher's.
+
+    The order matters: a record in memory packs each two neighbours into a word, and what a gradient needs comes first.
     """
 
     row_max: Tensor  # the highest u, or any other value from which no exponential overflows
-    sumexp: Tensor  # sum of exp(softmax_scale * c), without the label's: beside it, the rest of a confident row would be lost
-    weighted_mass: Tensor  # sum of w * q
+    # Sum of exp(softmax_scale * c). It leaves out a label's term, beside which a confident row's others would vanish.
+    sumexp: Tensor
+    weighted_mass: Tensor  # sum of w * t
     class_mass: Tensor  # sum of w
-    teacher_max: Tensor
+    teacher_max: Tensor  # the teacher's `row_max`
     teacher_sumexp: Tensor
-    student_sumexp: Tensor  # at the divergence's softmax_scale, and of every class
-    # With p and q the exponentials of the two sides of KL(p || q). For a mixture, p is the teacher's.
+    student_sumexp: Tensor  # sum of exp(student_scale * c), the label's term included
     kl: Tensor  # sum of p * log(p / q)
-    excess: Tensor  # sum of q - p. This and the next keep their digits where the sides are close
+    # The two "close sums", which keep their digits where the sides are close.
+    excess: Tensor  # sum of q - p
     close_kl: Tensor  # `kl + excess`, of which no term is negative
     overlap: Tensor  # sum of sqrt(p * q), which tells a mixture whether its sides are close
-    mean_surplus: Tensor  # this part's share of the student's mean of `divergence.mixture_terms`' surplus
-    student_to_mixture: Tensor  # this part's share of KL(student || mixture)
-    teacher_to_mixture: Tensor
-    target_sum: Tensor  # sum of q * c
-    target_mass: Tensor  # sum of q
-    weighted_sum: Tensor  # sum of w * q * c
+    # The three sums of a mixture's second pass. `maths.divergence.mixture_terms` gives their terms.
+    mean_surplus: Tensor  # the student's mean of log(student / mixture), less a constant of the row
+    student_to_mixture: Tensor  # KL(student || mixture)
+    teacher_to_mixture: Tensor  # KL(teacher || mixture)
+    target_sum: Tensor  # sum of t * c
+    target_mass: Tensor  # sum of t
+    weighted_sum: Tensor  # sum of w * t * c
     class_sum: Tensor  # sum of w * c
-    moment: Tensor  # sum of exp(softmax_scale * c) * c
+    moment: Tensor  # sum of c times its exponential, for the entropy
     sumsq: Tensor  # sum of exp(softmax_scale * c) ** 2
-    argmax_logit: Tensor  # the logit at `argmax`, as given: a softcap can round two logits to one value
+    argmax_logit: Tensor  # the logit at `argmax`, before any softcap, which can round two logits to one value
     argmax: Tensor  # an integer
 
 
 class Pair(NamedTuple):
-    """Some classes of the two sides of a divergence: after any softcap, and as given."""
+    """The same classes of a divergence's student and teacher: their capped logits, then their logits as given."""
 
     student: Tensor
     teacher: Tensor
@@ -93,12 +101,15 @@ class Pair(NamedTuple):
 
 
 class PerToken(NamedTuple):
-    """The results that are wanted, each a contiguous [tokens]."""
+    """Where each token's results go: a contiguous [tokens], or None for one that is not wanted.
+
+    The row kernels may skip all results unless `loss` or `log_probs` is among them.
+    """
 
     loss: Tensor | None = None
-    share: Tensor | None = None  # of the denominator of "mean"
+    share: Tensor | None = None  # what the token adds to the denominator of "mean"
     log_probs: Tensor | None = None
-    lse: Tensor | None = None
+    lse: Tensor | None = None  # logsumexp
     entropy: Tensor | None = None
     argmax: Tensor | None = None
     mean_logit: Tensor | None = None
@@ -108,7 +119,7 @@ class PerToken(NamedTuple):
 class Upstream(NamedTuple):
     """The gradients that arrive at the results, each a contiguous [tokens] unless noted."""
 
-    dreduced: Tensor | None = None  # 0-d: at the sum of the losses over `denominator`
+    dreduced: Tensor | None = None  # 0-d: at the reduced loss, which is the sum of the losses over `denominator`
     denominator: Tensor | None = None  # 0-d
     dloss: Tensor | None = None
     dlog_probs: Tensor | None = None
@@ -120,7 +131,7 @@ class Gradients(NamedTuple):
     """Where the gradients go, each shaped like the logits."""
 
     logits: Tensor | None = None
-    probabilities: Tensor | None = None
+    probabilities: Tensor | None = None  # of a target of probabilities
 
 
 class Total(NamedTuple):
@@ -128,11 +139,11 @@ class Total(NamedTuple):
 
     loss: Tensor | None = None  # 0-d
     denominator: Tensor | None = None  # 0-d, if it is wanted
-    normalizer: Number | None = None
+    normalizer: Number | None = None  # without it, the denominator is the sum of the tokens' shares
 
 
 class Broadcast(NamedTuple):
-    """A contiguous tensor whose element `(i % period) // repeat` belongs to element `i` of the logits."""
+    """A weight of binary cross-entropy. Element `i` of the flat logits takes `tensor[(i % period) // repeat]`."""
 
     tensor: Tensor | None = None
     period: int | None = None  # None if it has an element for each of the logits'
@@ -140,9 +151,9 @@ class Broadcast(NamedTuple):
 
 
 class Constant(str):
-    """Named compile-time constants, as one kernel argument.
+    """Named compile-time constants, as one kernel argument. Each keyword becomes an attribute.
 
-    A string, because Triton 3.6 mangles a tuple of constants, and a hook on compilation needs them as JSON.
+    It is a string because Triton 3.6 mangles a tuple of constants, and a hook on compilation needs them as JSON.
     """
 
     def __new__(cls, **fields: int) -> "Constant":
@@ -152,24 +163,25 @@ class Constant(str):
 
 
 class Fp8(NamedTuple):
-    """A matrix in fp8, padded with zeros to multiples of 16, and the sums of what was rounded."""
+    """A matrix in fp8, padded with zeros to multiples of 16, and the sums of its entries before they were rounded."""
 
-    as_is: Tensor | None = None
+    as_is: Tensor | None = None  # not transposed
     transposed: Tensor | None = None  # Hopper's fp8 matmul cannot transpose
     row_sums: Tensor | None = None
     column_sums: Tensor | None = None
 
 
 class Corrections(NamedTuple):
-    """From a product of fp8 operands to `row_unit * (product * column_unit + sums * centre)`, plus exact terms.
+    """What turns a matmul of fp8 operands into the result: the scales to undo, and the terms that were kept out.
 
-    Term k adds `coefficients[k] * operand[sources[k]]` to row `rows[k]`. Those are sorted, and may be past the last.
+    The result is `row_unit * (product * column_unit + sums * centre)`, plus some exact terms: term k adds
+    `coefficients[k] * operand[sources[k]]` to row `rows[k]`. `rows` is sorted, and a term past the last row is ignored.
     """
 
     row_unit: Tensor  # one a row, or 0-d
-    column_unit: Tensor
-    sums: Tensor
-    centre: Tensor
+    column_unit: Tensor  # one a column
+    sums: Tensor  # of each row of the left operand
+    centre: Tensor  # the row that was subtracted from every row of the right operand
     rows: Tensor
     sources: Tensor
     coefficients: Tensor

@@ -1,105 +1,115 @@
-"""How the kernels cut up their work. Nothing is autotuned: `python -m bench.tune` sweeps these constants."""
+"""How the kernels cut up their work: the tuned constants, and the choice of block sizes for each shape.
+
+Nothing is autotuned at run time. `python -m bench.tune` times other values of the constants.
+"""
 
 import functools
 from typing import NamedTuple
 
 from .arguments import Broadcast, Constant
 
-# Rows up to this width share a program.
+# Rows of up to this many classes are "narrow", and share a program. Longer ones are "wide", and are cut into parts.
 NARROW_CLASSES = 1024
 # Parts of a row start on multiples of this many logits, so that a warp reads whole cache lines.
 LINE = 64
-# How often a program polls before it gives up: a few milliseconds, where a usual wait is microseconds.
+# How often a program polls the board before it gives up: a few milliseconds, where a usual wait is microseconds.
 PATIENCE = 4096
-# Elements of binary cross-entropy for four warps.
+# The elements that a program of the binary kernel takes, with its four warps.
 BINARY_BLOCK = 4096
-# Left to itself, the compiler spends more on overlapping a tile's pieces, and fewer programs are resident.
+# That kernel's limit on registers. Without one the compiler overlaps a block's pieces, and fewer programs fit.
 BINARY_REGISTERS = 64
 
 
 class Machine(NamedTuple):
-    arch: int | str
+    """What the tilings need to know of the GPU."""
+
+    arch: int | str  # the compute capability, or on AMD a name such as "gfx942"
     warp_size: int
     multiprocessors: int
     l2_bytes: int
 
 
 class Part(NamedTuple):
-    """What a program reads at once."""
+    """How much of a wide row a program reads at once."""
 
     warps: int
-    runs: int  # vectors a thread
+    vectors: int  # of 16 bytes, for each thread
 
 
-PART = Part(warps=4, runs=4)
-# For a part of two operands. With a few more, the compiler would leave room for one program fewer in eight.
-PAIRED_REGISTERS = 64
-# With no gradient behind them, statistics take a whole row to a program.
-STREAMING = Part(warps=8, runs=4)
-# How far the gradient is behind. On an H200 a lag of under a third of L2 was already 15% slower.
+# For a launch that writes a gradient.
+PART = Part(warps=4, vectors=4)
+# The limit on registers where a teacher or probabilities are read too. With a few more, 7 programs would fit, not 8.
+TWO_OPERAND_REGISTERS = 64
+# For a launch of statistics alone, in which one program reads a whole row, this much at a time.
+STREAMING = Part(warps=8, vectors=4)
+# How far the row kernel's gradient trails its statistics: the lesser of these. The logits must stay in L2 meanwhile,
+# and on an H200 a lag of just under a third of L2 was already 15% slower.
 LAG_BYTES = 4 * 2**20
 LAG_SHARE_OF_L2 = 1 / 8
 
 
-class Tiling(Constant):
-    """A compile-time constant of the row kernels. `maths/gathering.py` explains lanes."""
+class RowTiling(Constant):
+    """How the row kernels cut up rows of logits. They take it as `TILING`.
 
-    wide: bool
+    A program reads in `steps`. In each it loads several blocks, `[lanes, width]`, as `maths/accumulation.py` describes.
+    """
+
+    wide: bool  # whether it is for `row_kernel`, or else for `narrow_kernel`
     warps: int
-    lanes: int
-    vector: int  # logits in one access
-    runs: int  # blocks that are loaded at once
-    steps: int  # how many times a program does so
-    # Of wide rows:
-    parts: int
-    ragged: bool  # whether they start or end off a boundary
-    # Of narrow rows:
+    lanes: int  # wide rows: the program's threads. Narrow rows: its rows
+    vector: int  # how many logits one memory access takes
+    blocks: int  # how many are loaded in one step
+    steps: int
+    # Only for wide rows, whose blocks are one vector wide:
+    parts: int  # how many programs share a row
+    ragged: bool  # whether a row may start or end off an aligned address
+    # Only for narrow rows:
     width: int  # of a block
     classes: int
-    summed: bool  # whether a program stores the sum of its losses
+    summed: bool  # whether a program stores the sum of its rows' losses, in place of each
 
 
 class Matmul(Constant):
-    """The tiles of the head's forward matmul."""
+    """How the head's forward matmul is cut into tiles, and how it is launched."""
 
-    rows: int
-    columns: int
-    depth: int
-    stores: int  # that write a tile: 1, 2 or 4. More need fewer registers and less shared memory
+    rows: int  # tokens
+    columns: int  # classes
+    depth: int  # how much of the hidden dimension one step multiplies
+    stores: int  # how many stores write a tile: 1, 2 or 4. More need fewer registers and less shared memory
     warps: int
-    stages: int
-    resident: int  # persistent programs a multiprocessor
+    stages: int  # of the pipeline of loads
+    resident: int  # persistent programs for each multiprocessor. The interpreter's 0 gives each tile its own program
 
 
-# By the least hidden size that each is for, as timed on an H200. With two resident programs, the epilogue of one hides
-# behind the matmul of the other.
+# Each key is the least hidden size that its tiling is for, as timed on an H200. With two resident programs, the
+# epilogue of one hides behind the matmul of the other.
 MATMULS = {
     3072: Matmul(rows=128, columns=256, depth=64, stores=1, warps=8, stages=3, resident=1),
     2048: Matmul(rows=128, columns=256, depth=64, stores=2, warps=8, stages=4, resident=1),
     0: Matmul(rows=128, columns=128, depth=64, stores=2, warps=4, stages=3, resident=2),
 }
-# Tiles of rows that go through the classes together, and so share them in L2.
+# How many rows of tiles go through the classes together, so that they find the head's weights in L2.
 MATMUL_GROUP = 16
 
 
-class Shape(Constant):
-    """A block of records to merge."""
+class MergeTiling(Constant):
+    """The block of records, `[tokens, parts]`, that one program merges."""
 
     tokens: int
-    parts: int
-    part_count: int  # where the compiler knows it
-    vector: int
+    parts: int  # a power of two
+    part_count: int  # how many of those exist, for kernels that are not told at run time
+    vector: int  # a partial record's argmax is the first of so many columns, of which one is the true argmax
     warps: int
-    whole: bool  # whether the parts span the vocabulary, and so give results
+    spans_vocabulary: bool  # whether the parts cover all classes, so that their merge gives results
 
 
-class Elements(Constant):
-    """How the binary kernel cuts up its elements."""
+class BinaryTiling(Constant):
+    """How the binary kernel cuts up its flat elements."""
 
-    tile: int  # for one program
-    piece: int  # of that, at a time
-    vector: int  # so many neighbours always have neighbouring factors
-    wraps_once: bool  # at most, within a tile, as the factors of many labels do
+    block: int  # how many a program takes
+    piece: int  # how many of those it holds at a time
+    vector: int  # so many neighbouring elements always have neighbouring weights, which one access can load
+    wraps_once: bool  # whether each weight's period is at least a block, so that a subtraction can replace a modulo
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -111,39 +121,50 @@ def ceil_power_of_2(n: int) -> int:
 
 
 @functools.cache
-def wide_tiling(classes: int, itemsize: int, ragged: bool, whole_rows: bool, part: Part, warp_size: int) -> Tiling:
+def wide_tiling(classes: int, itemsize: int, ragged: bool, whole_rows: bool, part: Part, warp_size: int) -> RowTiling:
+    """The tiling for wide rows of `classes` logits of `itemsize` bytes, read about a `part` at a time.
+
+    With `whole_rows`, one program takes a row in as many steps as it needs. Otherwise the row is shared among programs.
+    `ragged` rows may begin up to a `LINE` into their first part, so they need that much more room.
+    """
     vector = 16 // itemsize
     vectors = ceil_div(classes + (LINE - 1 if ragged else 0), vector)
-    # Each thread pays once for the reductions. So a short row gets few threads, and no part that is nearly empty.
-    fitting = max(vectors // (part.runs * warp_size * (4 if whole_rows else 1)), 1)
-    warps = min(part.warps, 1 << fitting.bit_length() - 1)
+    # The reductions at the end of a part cost each thread the same, however little it read. So a short row gets few
+    # threads, and the count of loads is adjusted below so that the last is not nearly empty.
+    warps_filled = max(vectors // (part.vectors * warp_size * (4 if whole_rows else 1)), 1)
+    warps = min(part.warps, 1 << warps_filled.bit_length() - 1)
     lanes = warps * warp_size
-    loads = ceil_div(vectors, lanes * part.runs)
+    loads = ceil_div(vectors, lanes * part.vectors)
     if whole_rows:  # one more vector a step may end nearer the end of the row
-        other = ceil_div(vectors, lanes * (part.runs + 1))
-        loads = other if other * ceil_div(vectors, lanes * other) < 0.95 * loads * part.runs else loads
-    elif 1 < loads <= 4 and vectors % (lanes * part.runs):
+        fewer_loads = ceil_div(vectors, lanes * (part.vectors + 1))
+        if fewer_loads * ceil_div(vectors, lanes * fewer_loads) < 0.95 * loads * part.vectors:
+            loads = fewer_loads
+    elif 1 < loads <= 4 and vectors % (lanes * part.vectors):
         loads -= 1
-    # A poll has one thread for each part.
+    # A poll of the board has one thread for each part, so a row can have no more parts than there are lanes.
     steps = loads if whole_rows else ceil_div(loads, lanes)
-    return Tiling(
-        wide=True, warps=warps, lanes=lanes, vector=vector, runs=ceil_div(vectors, lanes * loads), steps=steps,
+    return RowTiling(
+        wide=True, warps=warps, lanes=lanes, vector=vector, blocks=ceil_div(vectors, lanes * loads), steps=steps,
         parts=ceil_div(loads, steps), ragged=ragged,
     )  # fmt: skip
 
 
-def lag_of(tiling: Tiling, bytes_a_logit: int, machine: Machine) -> int:
-    """In parts. At least two rows, so that a program waits only for programs that started well before it."""
-    part_bytes = tiling.steps * tiling.runs * tiling.lanes * tiling.vector * bytes_a_logit
+def lag_of(tiling: RowTiling, bytes_a_logit: int, machine: Machine) -> int:
+    """By how many parts the row kernel's gradient trails its statistics. `bytes_a_logit` includes a second operand's.
+
+    It is at least two rows, so that a program waits only for programs that started well before it.
+    """
+    part_bytes = tiling.steps * tiling.blocks * tiling.lanes * tiling.vector * bytes_a_logit
     lag_bytes = min(LAG_BYTES, int(machine.l2_bytes * LAG_SHARE_OF_L2))
     return max(lag_bytes // part_bytes, 2 * tiling.parts)
 
 
-def narrow(classes: int, lanes: int, width: int, vector: int, most_runs: int, summed: bool) -> Tiling:
-    blocks = max(ceil_div(classes, width), 1)
-    steps = ceil_div(blocks, most_runs)
-    return Tiling(
-        wide=False, warps=4, lanes=lanes, vector=vector, runs=ceil_div(blocks, steps), steps=steps, width=width,
+def narrow_in_blocks(classes: int, lanes: int, width: int, vector: int, most_blocks: int, summed: bool) -> RowTiling:
+    """The tiling that covers narrow rows with blocks of `[lanes, width]`, at most `most_blocks` of them in a step."""
+    row_blocks = max(ceil_div(classes, width), 1)
+    steps = ceil_div(row_blocks, most_blocks)
+    return RowTiling(
+        wide=False, warps=4, lanes=lanes, vector=vector, blocks=ceil_div(row_blocks, steps), steps=steps, width=width,
         classes=classes, summed=summed,
     )  # fmt: skip
 
@@ -151,60 +172,72 @@ def narrow(classes: int, lanes: int, width: int, vector: int, most_runs: int, su
 @functools.cache
 def narrow_tiling(
     classes: int, vector: int, adjacent: bool, operands: int, stores: bool, summed: bool, warp_size: int
-) -> Tiling:
-    """`adjacent` is false for image layouts, where it is neighbouring rows that lie side by side."""
-    # Every thread of a row repeats its results and coefficients, so a row gets few.
-    held = 32 if operands == 1 else 16
-    # But single logits, stored a row apart, each take a sector of L2 to themselves.
-    most = min(16 * vector, held) if stores else held
-    threads = min(ceil_power_of_2(ceil_div(classes, most)), 32) if adjacent else 1
-    each = ceil_div(classes, threads)
+) -> RowTiling:
+    """The tiling for narrow rows: how many threads share a row, and so how many rows a program of four warps takes.
+
+    `adjacent` says that a row's classes lie side by side in memory. In an image layout it is the rows that do.
+    `operands` is 2 with a teacher or probabilities, and otherwise 1. `stores` says that a gradient is written.
+    """
+    # Every thread of a row works out that row's results and coefficients. So a row gets few threads, and each holds
+    # as many logits as its registers allow.
+    most_held = 32 if operands == 1 else 16
+    # But a thread that stores single logits takes fewer: with the threads a row apart, each store is a sector of L2.
+    wanted_a_thread = min(16 * vector, most_held) if stores else most_held
+    threads = min(ceil_power_of_2(ceil_div(classes, wanted_a_thread)), 32) if adjacent else 1
+    classes_a_thread = ceil_div(classes, threads)
     # Where threads share a row, a second row for each would take its label through shared memory.
-    rows_a_thread = min(max(held // ceil_power_of_2(each), 1), 4) if threads == 1 else 1
-    most_runs = held // vector if each <= held else max(8 // vector, 2)
-    return narrow(classes, 4 * warp_size // threads * rows_a_thread, threads * vector, vector, most_runs, summed)
+    rows_a_thread = min(max(most_held // ceil_power_of_2(classes_a_thread), 1), 4) if threads == 1 else 1
+    most_blocks = most_held // vector if classes_a_thread <= most_held else max(8 // vector, 2)
+    rows, width = 4 * warp_size // threads * rows_a_thread, threads * vector
+    return narrow_in_blocks(classes, rows, width, vector, most_blocks, summed)
 
 
-def binary_tiling(tile: int, *factors: Broadcast) -> Elements:
-    """Factors take registers, and more so if each has an address of its own. Smaller pieces make up for that."""
-    given = [factor for factor in factors if factor.tensor is not None]
-    repeating = [(factor.period, factor.repeat) for factor in given if factor.period is not None]
+def binary_tiling(block: int, *weights: Broadcast) -> BinaryTiling:
+    """The tiling of the binary kernel, for a `block` of elements a program and these `weights`, given or not.
+
+    Weights take registers, and more if they cannot be loaded in vectors. Smaller pieces make up for that.
+    """
+    given = [weight for weight in weights if weight.tensor is not None]
+    repeating = [(weight.period, weight.repeat) for weight in given if weight.period is not None]
     in_vectors = all(period % 8 == 0 and repeat == 1 for period, repeat in repeating)
     pieces = 2 if not given else 4 if in_vectors else 8
-    wraps_once = all(period >= tile for period, _ in repeating)
-    return Elements(tile=tile, piece=tile // pieces, vector=8 if in_vectors else 1, wraps_once=wraps_once)
+    wraps_once = all(period >= block for period, _ in repeating)
+    return BinaryTiling(block=block, piece=block // pieces, vector=8 if in_vectors else 1, wraps_once=wraps_once)
 
 
 def interpreter_tiling(
     classes: int, itemsize: int, tokens: int, ragged: bool, whole_rows: bool, summed: bool
-) -> Tiling:
-    """The interpreter pays by the operation, not by the element, so it gets few and large blocks."""
+) -> RowTiling:
+    """A row tiling for Triton's interpreter. Its time goes by operations, not elements, so blocks are few and large."""
     if classes > NARROW_CLASSES and tokens <= 16:
-        part = Part(warps=ceil_power_of_2(ceil_div(classes * itemsize, 3 * 1024)), runs=2)
+        part = Part(warps=ceil_power_of_2(ceil_div(classes * itemsize, 3 * 1024)), vectors=2)
         return wide_tiling(classes, itemsize, ragged, whole_rows, part, 32)
     width = min(ceil_power_of_2(classes), 2**16)
-    return narrow(classes, min(ceil_power_of_2(tokens), 2**19 // width), width, 1, 1, summed)
+    return narrow_in_blocks(classes, min(ceil_power_of_2(tokens), 2**19 // width), width, 1, 1, summed)
 
 
 @functools.cache
-def merging_shape(parts: int, vector: int, whole: bool, records: int) -> Shape:
-    """For about so many `records` a program."""
+def merging_shape(parts: int, vector: int, spans_vocabulary: bool, records: int) -> MergeTiling:
+    """The tiling for merging `parts` records a token, with about `records` of them in each program."""
     width = ceil_power_of_2(parts)
     tokens, warps = max(records // width, 1), min(max(width // 256, 4), 16)
-    return Shape(tokens=tokens, parts=width, part_count=parts, vector=vector, warps=warps, whole=whole)
+    return MergeTiling(
+        tokens=tokens, parts=width, part_count=parts, vector=vector, warps=warps, spans_vocabulary=spans_vocabulary
+    )
 
 
 def matmul_tiling(hidden: int) -> Matmul:
-    """Of the head alone: a token's bits must not depend on how many others there are."""
+    """The tiling of the head's matmul. It ignores the count of tokens, so that a token's bits do not depend on that."""
     return next(tiling for least, tiling in MATMULS.items() if hidden >= least)
 
 
 def in_quarters(tiling: Matmul) -> Matmul:
-    """For an epilogue with so much to do that it would spill."""
+    """`tiling`, with each tile stored in four pieces, for an epilogue that would otherwise spill registers."""
     return Matmul(**{**vars(tiling), "stores": 4})
 
 
 def interpreter_matmul(hidden: int, classes: int) -> Matmul:
+    """A matmul tiling for Triton's interpreter: large tiles for speed, but small ones if the head is small."""
     columns, depth = 128 if classes <= 1024 else 4096, min(max(ceil_power_of_2(hidden) // 2, 16), 256)
     return Matmul(
         rows=128, columns=columns, depth=depth, stores=2 if classes <= 1024 else 1, warps=4, stages=1, resident=0

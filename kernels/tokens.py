@@ -1,4 +1,4 @@
-"""Reading and writing what has one value a token."""
+"""Reading and writing the tensors that have one value a token: labels, weights, results and upstream gradients."""
 
 import triton
 import triton.language as tl
@@ -10,29 +10,35 @@ from .maths.objective import Token
 
 @triton.jit
 def load_token(index, tokens, classes, batch, objective):
+    """The `Token` at `index`, a scalar or a block, out of `tokens` rows of which this launch sees `classes` columns.
+
+    `index` may run past the last token. A label that is ignored, on another shard or out of range becomes -1.
+    """
     present = as_mask(index < tokens)
     counted, label = present, tl.full(index.shape, -1, tl.int32)
     if batch.labels is not None:
         # Compared in 64 bits: narrowed first, 2**32 + 1 would pass for class 1.
-        wide = load_each(batch.labels + unsigned(index), present, 0).to(tl.int64)
-        counted = present & (wide != objective.ignore_index)
+        label64 = load_each(batch.labels + unsigned(index), present, 0).to(tl.int64)
+        counted = present & (label64 != objective.ignore_index)
         if batch.first_class is not None:
-            wide -= number(batch.first_class, tl.int64)
-        label = tl.where(
-            counted & (wide.to(tl.uint64, bitcast=True) < unsigned(classes).to(tl.uint64)), wide.to(tl.int32), -1
-        )
+            label64 -= number(batch.first_class, tl.int64)
+        in_range = label64.to(tl.uint64, bitcast=True) < unsigned(classes).to(tl.uint64)  # a negative one is huge
+        label = tl.where(counted & in_range, label64.to(tl.int32), -1)
     softmax_scale = number(objective.softmax_scale)
     if batch.temperatures is not None:
         softmax_scale /= load_or(batch.temperatures, index, counted, 1.0)
     vocabulary = number(classes if batch.vocabulary is None else batch.vocabulary)
-    return Token(
-        index, present, counted, label, softmax_scale, load_or(batch.token_weights, index, counted, 1.0), vocabulary
-    )
+    weight = load_or(batch.token_weights, index, counted, 1.0)
+    return Token(index, present, counted, label, softmax_scale, weight, vocabulary)
 
 
 @triton.jit
-def store_results(results, values, token, mask, SUMMED: tl.constexpr):
-    """If `SUMMED`, the loss and its share of the denominator are stored once for the program, not for each token."""
+def store_results(results, values, token, mask, SUMMED: tl.constexpr = False):
+    """Store `values` in those tensors of `results` that are given, unless the scalar `mask` is false.
+
+    With `SUMMED`, `results.loss` and `results.share` get one sum for each program, in place of one value for each
+    token.
+    """
     index, present = token.index, token.present & mask
     if SUMMED:
         store_if_wanted(results.loss, tl.program_id(0), tl.sum(values.loss), mask)
@@ -50,7 +56,7 @@ def store_results(results, values, token, mask, SUMMED: tl.constexpr):
 
 @triton.jit
 def reduced_upstream(upstream):
-    """The gradient that a reduced loss passes on to each of its terms, or zero."""
+    """The gradient that a reduced loss passes on to each token's loss, or zero if there is no reduced loss."""
     dloss = tl.full([], 0.0, tl.float32)
     if upstream.dreduced is not None:
         dloss = tl.load(upstream.dreduced) / load_or(upstream.denominator, 0, True, 1.0)
@@ -59,6 +65,10 @@ def reduced_upstream(upstream):
 
 @triton.jit
 def load_upstream(upstream, dreduced, token):
+    """`upstream` with each token's values in place of pointers, and zeros for the gradients that are not given.
+
+    `dreduced` is what a reduced loss passes on to each token. It becomes `dloss`, unless there is one for each token.
+    """
     index, counted = token.index, token.counted
     return Upstream(
         dreduced=dreduced, denominator=1.0,

@@ -1,1 +1,1 @@
-"""The two-class form of the loss."""
+"""Binary cross-entropy with logits, in which each element is a loss of its own."""

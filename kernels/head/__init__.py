@@ -1,1 +1,6 @@
-"""The kernels of the output layer: a matmul that never stores its logits, and what surrounds it."""
+"""The kernels of the output layer's epilogue route: a matmul that never stores its logits, and what surrounds it.
+
+In the order of a step: `labels.py` finds each label's logit, `matmul.py` and `epilogue.py` make the exponentials and
+their sums, `guard.py` merges those and repairs rows that overflowed, and `factors.py` turns the stored exponentials
+into the gradient. `launch.py` is the host's side.
+"""

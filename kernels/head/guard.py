@@ -1,15 +1,16 @@
-"""The overflow guard: rows whose label is too far behind are measured again, from their highest logit.
+"""Finishing the head's rows, and the guard against overflow.
 
-It is decided on the device. The flagged rows are gathered into a list, so the work grows with their count, and the
-launches exit at once if there are none.
+The matmul measures a row's exponentials from its label's logit. If other logits are far above that, they overflow. Such
+rows are flagged, and made again from their true maximum. All of it is decided on the device: the flagged rows go into a
+list, so the work grows with their count, and the launches exit at once if there are none.
 """
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..arguments import Array
 from ..finish import finish_rows
 from ..maths.numerics import INF, as_mask, load_each, log, unsigned
 from ..maths.statistics import recentred
@@ -17,79 +18,92 @@ from ..records import record_at, store_record
 from ..tokens import load_token
 from .epilogue import epilogue, gathered_product, logits_of
 
-# A loss of 39 nats. The squares of a row's exponentials are summed too, and must fit fp32.
+# A row whose sum is over this is flagged. It is a loss of 39 nats, and leaves room in fp32 for the sum of squares.
 LARGEST_SUMEXP = tl.constexpr(2.0**56)
-# A row's record keeps its row_max up to this sum, which a softmax measured from its highest logit can reach too.
+# Up to this sum, a record keeps its assumed maximum. A large vocabulary can reach it from its true maximum too.
 ORDINARY_SUMEXP = tl.constexpr(2.0**20)
 
 
 class Flagged(NamedTuple):
-    """The rows to make again, in int32. Their order varies from run to run, and no row's bits depend on it."""
+    """The list of rows to make again, in int32. Its order varies from run to run, but no row's bits depend on that."""
 
-    count: Array  # 0-d, and zero at first
-    rows: Array  # [tokens]
+    length: Tensor  # 0-d, and zero at first
+    rows: Tensor  # [tokens]
 
 
 @triton.jit
 def append(flagged, index, chosen):
-    """Add the `chosen` ones of a column of rows to the list."""
+    """Add to the `flagged` list the rows in the column `index` for which `chosen` is true."""
     ones = chosen.to(tl.int32)
     count = tl.sum(ones)
     if as_mask(count > 0):
-        first = tl.atomic_add(flagged.count, count, sem="relaxed")
+        first = tl.atomic_add(flagged.length, count, sem="relaxed")
         tl.store(flagged.rows + first + tl.cumsum(ones, 0) - 1, index, chosen)
 
 
 @triton.jit
-def with_ordinary_sums(s, token, objective, F: tl.constexpr):
-    """Backward multiplies and divides the upstream gradient by a row's sum, which must not take it out of fp32."""
-    rise = tl.where((s.sumexp > ORDINARY_SUMEXP) & (s.sumexp < INF), log(s.sumexp) / token.softmax_scale, 0.0)
-    moved, _ = recentred(s, s.row_max + rise, s.teacher_max, token.softmax_scale, objective, F)
+def with_ordinary_sums(stats, token, objective, FEATURES: tl.constexpr):
+    """`stats`, measured from a higher `row_max` wherever its sum of exponentials is over `ORDINARY_SUMEXP`.
+
+    Backward multiplies and divides the upstream gradient by that sum, and a huge one could take it out of fp32's range.
+    """
+    rise = tl.where(
+        (stats.sumexp > ORDINARY_SUMEXP) & (stats.sumexp < INF), log(stats.sumexp) / token.softmax_scale, 0.0
+    )
+    moved, _ = recentred(stats, stats.row_max + rise, stats.teacher_max, token.softmax_scale, objective, FEATURES)
     return moved
 
 
-@triton.jit(do_not_specialize=["again", "tokens", "classes"])
-def finish_kernel(again, flagged, parts, batch, objective, records, results, layout, tokens, classes, F: tl.constexpr,
-                  SHAPE: tl.constexpr):  # fmt: skip
-    """Merge the tiles' statistics, and flag the rows that overflow. `again`, only merge, and only if any did."""
-    if as_mask(again == 0) | as_mask(tl.load(flagged.count, again != 0, 0) != 0):
-        token, s, _ = finish_rows(
-            parts, SHAPE.part_count, SHAPE.part_count, 1, batch, objective, None, None, results, layout, tokens,
-            None, classes, F, SHAPE, ONE_MAX=True,
+@triton.jit(do_not_specialize=["after_redo", "tokens", "classes"])
+def finish_kernel(after_redo, flagged, parts, batch, objective, records, results, layout, tokens, classes,
+                  FEATURES: tl.constexpr, TILING: tl.constexpr):  # fmt: skip
+    """Merge each token's partial records in `parts` into its `records` and `results`, and flag rows that overflowed.
+
+    With `after_redo`, it flags nothing, and merges all rows again only if some were flagged. `batch.logits` holds just
+    the label's logit of each token, and `layout` makes that stand for any column.
+    """
+    if as_mask(after_redo == 0) | as_mask(tl.load(flagged.length, after_redo != 0, 0) != 0):
+        token, stats, _ = finish_rows(
+            parts, TILING.part_count, TILING.part_count, 1, batch, objective, None, None, results, layout, tokens,
+            None, classes, FEATURES, TILING, ONE_MAX=True,
         )  # fmt: skip
-        record = record_at(records, token.index, F.recorded_pairs)
-        store_record(record, with_ordinary_sums(s, token, objective, F), token.present, F.recorded)
-        if again == 0:
-            append(flagged, token.index, token.counted & ~(s.sumexp <= LARGEST_SUMEXP))  # NaN too
+        record = record_at(records, token.index, FEATURES.recorded_pairs)
+        store_record(record, with_ordinary_sums(stats, token, objective, FEATURES), token.present, FEATURES.recorded)
+        if after_redo == 0:
+            append(flagged, token.index, token.counted & ~(stats.sumexp <= LARGEST_SUMEXP))  # this flags NaN too
 
 
 @triton.jit(do_not_specialize=["tokens", "classes"])
 def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, rows, parts, batch, objective, tokens,
                 classes, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-                F: tl.constexpr):  # fmt: skip
-    """Without `parts`, raise the flagged rows' assumed_max to their highest logit. With them, make those rows again.
+                FEATURES: tl.constexpr):  # fmt: skip
+    """Compute the flagged rows' logits again, in tiles of `[ROWS, COLUMNS]`. It is launched twice:
 
-    It reads the head where it lies, in any dtype: casting it for these launches would cost even when they exit.
+    - Without `parts`, it raises each row's `rows.assumed_max` to its highest capped logit.
+    - With `parts`, it runs the epilogue from that maximum, and replaces the row's partial records and its row of any
+      `out`.
+
+    It reads the head where it lies, in any dtype: a cast beforehand would take time even when no row is flagged.
     """
-    count = tl.load(flagged.count)
+    count = tl.load(flagged.length)
     row_tiles, column_tiles = tl.cdiv(count, ROWS), tl.cdiv(classes, COLUMNS)
     tile = tl.program_id(0)
     while tile < row_tiles * column_tiles:
-        # Programs that run together take the same classes, and so share them in L2.
+        # Programs that run together take the same classes, and so share their weights in L2.
         i, j = tile % row_tiles, tile // row_tiles
-        place, first = i * ROWS + tl.arange(0, ROWS)[:, None], j * COLUMNS
-        index = tl.where(place < count, load_each(flagged.rows + place, place < count, 0), tokens)
+        list_index, first = i * ROWS + tl.arange(0, ROWS)[:, None], j * COLUMNS
+        index = tl.where(list_index < count, load_each(flagged.rows + list_index, list_index < count, 0), tokens)
         token, column = load_token(index, tokens, classes, batch, objective), first + tl.arange(0, COLUMNS)
         hidden_rows, weight_rows = hidden + unsigned(index) * HIDDEN, weight + unsigned(column)[:, None] * weight_stride
         z = gathered_product(hidden_rows, token.present, weight_rows, column[:, None] < classes, HIDDEN, DEPTH)
         if parts is None:
-            _, u, real = logits_of(z, bias, first, classes, objective)
-            highest = tl.max(tl.where(real, u, -INF), 1, keep_dims=True)
+            _, u, is_class = logits_of(z, bias, first, classes, objective)
+            highest = tl.max(tl.where(is_class, u, -INF), 1, keep_dims=True)
             tl.atomic_max(rows.assumed_max + index, highest, token.present, sem="relaxed")
         else:
-            stored, s = epilogue(z, bias, first, classes, 0, token, rows, objective, F)
+            stored, stats = epilogue(z, bias, first, classes, 0, token, rows, objective, FEATURES)
             part = unsigned(index) * column_tiles + j
-            store_record(record_at(parts, part, F.gathered_pairs), s, token.present, F.gathered)
+            store_record(record_at(parts, part, FEATURES.gathered_pairs), stats, token.present, FEATURES.partial)
             if out is not None:
                 inside = token.present & (column[None, :] < classes)
                 tl.store(out + unsigned(index) * out_stride + column[None, :], stored, inside)

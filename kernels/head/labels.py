@@ -1,4 +1,4 @@
-"""The logits of a few classes of each token: its label, from which the matmul measures, and its other targets."""
+"""The logits of a few selected classes of each token: its label, which the matmul needs first, or other targets."""
 
 import triton
 import triton.language as tl
@@ -8,20 +8,29 @@ from ..maths.transform import capped
 from .epilogue import gathered_product
 
 
-@triton.jit(do_not_specialize=["total", "count", "classes"])
-def selected_logit_kernel(logits, assumed_max, selected, hidden, weight, weight_stride, bias, first_class, objective, total, count,
-                        classes, HIDDEN: tl.constexpr, SELECTED: tl.constexpr, DEPTH: tl.constexpr):  # fmt: skip
-    """The logits of `count` classes a token, or zero for those of another shard. With `assumed_max`, they are the labels."""
-    pick = tl.program_id(0) * SELECTED + tl.arange(0, SELECTED)
-    given = tl.load(selected + pick, pick < total, 0).to(tl.int64)
-    counted = given >= 0 if assumed_max is None else given != objective.ignore_index
+@triton.jit(do_not_specialize=["total", "per_token", "classes"])
+def selected_logit_kernel(logits, assumed_max, selected, hidden, weight, weight_stride, bias, first_class, objective,
+                          total, per_token, classes, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+                          DEPTH: tl.constexpr):  # fmt: skip
+    """Fill in `logits`, one for each of the `total` classes in `selected`, of which a token has `per_token`.
+
+    A class that is skipped, or is on another shard, gets zero. Each program takes `BLOCK` entries. There are two uses:
+
+    - With `assumed_max`, the classes are the labels, and `ignore_index` is skipped. Their capped logits are stored
+      there.
+    - Without it, they are other targets or a support, and any negative class is skipped.
+    """
+    ARE_LABELS: tl.constexpr = assumed_max is not None
+    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    given = tl.load(selected + entry, entry < total, 0).to(tl.int64)
+    counted = given != objective.ignore_index if ARE_LABELS else given >= 0
     column = given - number(first_class, tl.int64)
-    owned = (pick < total) & counted & (column >= 0) & (column < classes)
-    hidden_rows = hidden + unsigned(pick // count)[:, None] * HIDDEN
+    owned = (entry < total) & counted & (column >= 0) & (column < classes)
+    hidden_rows = hidden + unsigned(entry // per_token)[:, None] * HIDDEN
     weight_rows = weight + column[:, None] * weight_stride
-    # Only the diagonal is wanted. The rest is cheap beside gathering the rows.
+    # Only the diagonal of this product is wanted. The rest costs little beside loading the rows.
     z = gathered_product(hidden_rows, owned[:, None], weight_rows, owned[:, None], HIDDEN, DEPTH)
-    logit = tl.sum(tl.where(pick[:, None] == pick[None, :], z, 0.0), 1) + load_or(bias, column, owned, 0.0)
-    tl.store(logits + pick, logit, pick < total)
-    if assumed_max is not None:  # from an infinite row_max, an ignored token's exponentials are zero
-        tl.store(assumed_max + pick, tl.where(counted, capped(logit, objective.tanh_scale), INF), pick < total)
+    logit = tl.sum(tl.where(entry[:, None] == entry[None, :], z, 0.0), 1) + load_or(bias, column, owned, 0.0)
+    tl.store(logits + entry, logit, entry < total)
+    if ARE_LABELS:  # measured from infinity, an ignored token's exponentials are zero
+        tl.store(assumed_max + entry, tl.where(counted, capped(logit, objective.tanh_scale), INF), entry < total)

@@ -1,162 +1,186 @@
-"""From a row's statistics to its results, and to its gradient."""
+"""From a row's statistics to its results, such as the loss and the entropy, and to the gradient of its logits."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..arguments import Array, PerToken
+from ..arguments import PerToken
+from .accumulation import capped_block, pair_of
 from .divergence import divergence_gradient, divergence_of
-from .gathering import capped_block, pair_of
 from .numerics import INF, log, log_near_one, number, reciprocal
-from .transform import exponential, flattened, floored, steepest_slope
+from .transform import exponential, floored, softcap_backward, steepest_slope
 
 
 class Token(NamedTuple):
-    """What a row has once: scalars, or a column with a value for each row."""
+    """What a kernel knows of a row before it reads the logits: scalars, or columns with a value for each row."""
 
-    index: Array
-    present: Array  # false past the last token
-    counted: Array  # present and not ignored
-    label: Array  # as a column of these logits; -1 if it is not among them
-    softmax_scale: Array
-    weight: Array
-    vocabulary: Array
+    index: tl.tensor
+    present: tl.tensor  # false past the last token
+    counted: tl.tensor  # present, and its label is not `ignore_index`
+    label: tl.tensor  # as a column of these logits; -1 if it is not among them
+    softmax_scale: tl.tensor  # the objective's, over the token's own temperature
+    weight: tl.tensor  # multiplies the token's loss
+    vocabulary: tl.tensor  # the count of classes on all shards together, as a float
 
 
 class Coefficients(NamedTuple):
-    """With `u` the capped logits, `w` the class weights and `q` a target of probabilities:
+    """The few numbers a row from which each entry of its gradient follows. `docs/maths.md` derives the first four.
 
-        d loss / d u_j  ~  exp(softmax_scale * (u_j - row_max)) * (a + b * (u_j - row_max)) + w_j * (c + d * q_j)
-        d loss / d q_j  =  w_j * pull * (softmax_scale * (u_j - row_max) - log_total)
+    With `u` the capped logits, `w` the class weights and `q` a target of probabilities:
 
-    At a label, `at_label` replaces the first term, from which the label's own would nearly cancel.
+        d loss / d logit_j  =  exp(softmax_scale * (u_j - row_max)) * (a + b * (u_j - row_max)) + w_j * (c + d * q_j)
+        d loss / d q_j      =  w_j * dlog_prob * (softmax_scale * (u_j - row_max) - log_total)
+
+    Under a softcap, the first is still to be multiplied by the derivative of tanh.
     """
 
-    a: Array
-    b: Array
-    c: Array
-    d: Array
-    at_label: Array
-    pull: Array
-    log_total: Array
-    divergence: Array  # what multiplies that gradient
+    a: tl.tensor
+    b: tl.tensor
+    c: tl.tensor
+    d: tl.tensor
+    # At a label, replaces the first term and `d`'s. In a confident row those two would nearly cancel.
+    at_label: tl.tensor
+    dlog_prob: tl.tensor  # the gradient at a class's log-probability, for each unit of `w_j * q_j`
+    log_total: tl.tensor  # log of the row's sum of exponentials
+    divergence: tl.tensor  # multiplies `divergence_gradient`
 
 
 @triton.jit
-def totals(s, token, F: tl.constexpr):
-    """The label's exponential, the whole row's sum and its logarithm, and the mean of `u - row_max` under the softmax."""
-    own = s.target_mass * exponential(s.target_sum, token.softmax_scale) if F.labels else 0.0
-    total = s.sumexp + own
-    moment = s.moment + own * floored(s.target_sum, token.softmax_scale) if F.labels else s.moment
-    return own, total, log_near_one(total, s.sumexp + (own - 1.0)), moment * reciprocal(total)
+def totals(stats, token, FEATURES: tl.constexpr):
+    """The softmax's sums over the whole row, with the label's term, which `stats` keeps apart, put back.
+
+    Returns the label's exponential, the sum of all exponentials, its logarithm, and the mean of `u - row_max` under the
+    softmax.
+    """
+    label_exp = stats.target_mass * exponential(stats.target_sum, token.softmax_scale) if FEATURES.labels else 0.0
+    total = stats.sumexp + label_exp
+    moment = (
+        stats.moment + label_exp * floored(stats.target_sum, token.softmax_scale) if FEATURES.labels else stats.moment
+    )
+    return label_exp, total, log_near_one(total, stats.sumexp + (label_exp - 1.0)), moment * reciprocal(total)
 
 
 @triton.jit
 def target_shares(token, objective):
-    """What smoothing leaves to the target, and what it gives to every class."""
-    kept, each = 1.0, 0.0
+    """Label smoothing's two weights: `1 - smoothing` for the target, and `smoothing / vocabulary` for every class."""
+    on_target, on_each_class = 1.0, 0.0
     if objective.smoothing is not None:
-        kept, each = 1.0 - number(objective.smoothing), number(objective.smoothing) / token.vocabulary
-    return kept, each
+        on_target, on_each_class = 1.0 - number(objective.smoothing), number(objective.smoothing) / token.vocabulary
+    return on_target, on_each_class
 
 
 @triton.jit
-def results_of(s, token, objective, WARPS: tl.constexpr, F: tl.constexpr):
-    own, _, log_total, mean_centred = totals(s, token, F)
+def results_of(stats, token, objective, WARPS: tl.constexpr, FEATURES: tl.constexpr):
+    """Every per-token result, from the statistics of a whole row. The compiler drops those that are not stored.
+
+    A token that is not counted gets zeros, and an argmax of -1. A label outside the vocabulary fails a device assert.
+    `WARPS` is the kernel's count of warps, which is needed to make only one thread report that.
+    """
+    label_exp, _, log_total, mean_centred = totals(stats, token, FEATURES)
     softmax_scale = token.softmax_scale
-    lse = softmax_scale * s.row_max + log_total
+    lse = softmax_scale * stats.row_max + log_total
     loss, entropy = tl.zeros_like(lse), log_total - softmax_scale * mean_centred
-    if F.labels or F.soft:
-        kept, each = target_shares(token, objective)
-        loss = kept * (s.weighted_mass * log_total - softmax_scale * s.weighted_sum)
+    if FEATURES.labels or FEATURES.soft:
+        on_target, on_each_class = target_shares(token, objective)
+        loss = on_target * (stats.weighted_mass * log_total - softmax_scale * stats.weighted_sum)
         if objective.smoothing is not None:
-            if F.soft:
-                loss = tl.where(kept == 0.0, 0.0, loss)
-            loss += each * (s.class_mass * log_total - softmax_scale * s.class_sum)
+            if FEATURES.soft:  # at a smoothing of 1 the target adds nothing, even where its loss is infinite
+                loss = tl.where(on_target == 0.0, 0.0, loss)
+            loss += on_each_class * (stats.class_mass * log_total - softmax_scale * stats.class_sum)
         if objective.z_loss is not None:
             loss += number(objective.z_loss) * lse * lse
         if objective.target_weight is not None:
             loss *= number(objective.target_weight)
-    if F.kl or F.mixture:
-        loss += divergence_of(s, objective, F)
-        entropy = log(s.student_sumexp) - number(objective.student_scale) * s.moment / s.student_sumexp
-    if F.labels:
-        # A label is owned by exactly one part of the row, whatever the row's values.
-        owned = ~token.counted | (s.target_mass == 1.0)
-        all_owned = owned if len(owned.shape) == 0 else tl.min(owned.to(tl.int32)) != 0
+    if FEATURES.teacher:
+        loss += divergence_of(stats, objective, FEATURES)
+        entropy = log(stats.student_sumexp) - number(objective.student_scale) * stats.moment / stats.student_sumexp
+    if FEATURES.labels:
+        # A valid label lies in exactly one part of the row, so the parts' masses add up to 1, whatever the logits are.
+        valid = ~token.counted | (stats.target_mass == 1.0)
+        all_valid = valid if len(valid.shape) == 0 else tl.min(valid.to(tl.int32)) != 0
         quiet = tl.arange(0, 32 * WARPS) > 0  # every thread that fails an assert prints it
-        tl.device_assert(quiet | all_owned, "crossent_triton: a target is neither a class index nor ignore_index")
-        loss = tl.where(owned, loss, INF - INF)  # should the assert be compiled out
+        tl.device_assert(quiet | all_valid, "crossent_triton: a target is neither a class index nor ignore_index")
+        loss = tl.where(valid, loss, INF - INF)  # should the assert be compiled out
     counted = token.counted
     return PerToken(
         loss=tl.where(counted, loss * token.weight, 0.0),
-        share=tl.where(counted, s.weighted_mass if F.labels else 1.0, 0.0),
-        log_probs=tl.where(counted, softmax_scale * s.target_sum - s.target_mass * log_total, 0.0),
+        share=tl.where(counted, stats.weighted_mass if FEATURES.labels else 1.0, 0.0),
+        log_probs=tl.where(counted, softmax_scale * stats.target_sum - stats.target_mass * log_total, 0.0),
         lse=tl.where(counted, lse, 0.0),
         entropy=tl.where(counted, entropy, 0.0),
-        argmax=tl.where(counted, s.argmax, -1),
-        mean_logit=tl.where(counted, softmax_scale * (s.row_max + s.class_sum / token.vocabulary), 0.0),
-        log_sum_sq_probs=tl.where(counted, log(s.sumsq + own * own) - 2 * log_total, 0.0),
+        argmax=tl.where(counted, stats.argmax, -1),
+        mean_logit=tl.where(counted, softmax_scale * (stats.row_max + stats.class_sum / token.vocabulary), 0.0),
+        log_sum_sq_probs=tl.where(counted, log(stats.sumsq + label_exp * label_exp) - 2 * log_total, 0.0),
     )
 
 
 @triton.jit
-def coefficients(s, upstream, token, objective, F: tl.constexpr):
-    """`upstream` holds values here, with that of a reduced loss already in `dloss`."""
-    own, total, log_total, mean_centred = totals(s, token, F)
+def coefficients(stats, upstream, token, objective, FEATURES: tl.constexpr):
+    """A row's `Coefficients`, from the statistics of the whole row and the gradients that arrive at its results.
+
+    `upstream` is as `load_upstream` returns it: values, not pointers, with a reduced loss's gradient already in
+    `dloss`.
+    """
+    label_exp, total, log_total, mean_centred = totals(stats, token, FEATURES)
     dloss, divergence = upstream.dloss * token.weight, 0.0
-    if F.kl or F.mixture:
+    if FEATURES.teacher:
         divergence = dloss * steepest_slope(number(objective.student_scale), objective.tanh_scale)
     if objective.target_weight is not None:
         dloss *= number(objective.target_weight)
-    kept, each = target_shares(token, objective)
+    on_target, on_each_class = target_shares(token, objective)
 
-    # The softmax's factor is the sum of `attraction`, which the target's own term answers, and the `rest`.
-    attraction = dloss * kept * s.weighted_mass - upstream.dlog_probs
+    # The gradient is `from_target * (softmax - target) + rest * softmax`. At a label, `softmax - 1` is taken as minus
+    # the sum of the other classes, so that nothing cancels.
+    from_target = dloss * on_target * stats.weighted_mass - upstream.dlog_probs
     rest, b = upstream.dlse, -upstream.dentropy * token.softmax_scale
     if objective.smoothing is not None:
-        rest += dloss * each * (s.class_mass if F.weighted else token.vocabulary)
+        rest += dloss * on_each_class * (stats.class_mass if FEATURES.weighted else token.vocabulary)
     if objective.z_loss is not None:
-        rest += dloss * 2 * number(objective.z_loss) * (token.softmax_scale * s.row_max + log_total)
-    at_label = own * rest - attraction * s.sumexp
-    if F.entropy:
+        rest += dloss * 2 * number(objective.z_loss) * (token.softmax_scale * stats.row_max + log_total)
+    at_label = label_exp * rest - from_target * stats.sumexp
+    if FEATURES.entropy:
         rest -= b * mean_centred
-        at_label += own * b * (floored(s.target_sum, token.softmax_scale) - mean_centred)
+        at_label += label_exp * b * (floored(stats.target_sum, token.softmax_scale) - mean_centred)
 
     slope, counted = steepest_slope(token.softmax_scale, objective.tanh_scale), token.counted
-    unit = slope * reciprocal(total)
+    slope_over_total = slope * reciprocal(total)
     return Coefficients(
-        a=tl.where(counted, (attraction + rest) * unit, 0.0),
-        b=tl.where(counted, b * unit, 0.0),
-        c=tl.where(counted, -dloss * each * slope, 0.0),
-        d=-dloss * kept * slope,
-        at_label=at_label * unit,
-        pull=-dloss * kept,
+        a=tl.where(counted, (from_target + rest) * slope_over_total, 0.0),
+        b=tl.where(counted, b * slope_over_total, 0.0),
+        c=tl.where(counted, -dloss * on_each_class * slope, 0.0),
+        d=-dloss * on_target * slope,
+        at_label=at_label * slope_over_total,
+        dlog_prob=-dloss * on_target,
         log_total=log_total,
         divergence=divergence,
     )
 
 
 @triton.jit
-def gradients_of(block, s, k, token, objective, LABEL: tl.constexpr, ENTROPY: tl.constexpr, F: tl.constexpr):
-    """Of a block's logits and probabilities. It may hold the `LABEL`, and a gradient may arrive at the `ENTROPY`."""
+def gradients_of(block, stats, coeffs, token, objective, FEATURES: tl.constexpr, LABEL: tl.constexpr,
+                 ENTROPY: tl.constexpr):  # fmt: skip
+    """The gradients of an fp32 block's logits, and of its target probabilities.
+
+    `LABEL` says that the block may contain the label's column. Without it, that column gets the formula of any other.
+    `ENTROPY` says that a gradient arrives at the entropy, without which `coeffs.b` is zero and is left out.
+    """
     u = capped_block(block.logits, block, objective.tanh_scale, objective.softmax_scale)
-    centred, values = u - s.row_max, tl.zeros_like(u)
-    if F.labels or F.soft:
-        e = exponential(centred, token.softmax_scale)
-        values = e * (k.a + k.b * floored(centred, token.softmax_scale) if ENTROPY else k.a)
-        if F.labels and LABEL:
-            values = tl.where(block.column == token.label, k.at_label, values)
-        if F.soft:
-            values += block.weights * (k.c + k.d * block.paired)
+    centred, values = u - stats.row_max, tl.zeros_like(u)
+    if FEATURES.labels or FEATURES.soft:
+        exps = exponential(centred, token.softmax_scale)
+        values = exps * (coeffs.a + coeffs.b * floored(centred, token.softmax_scale) if ENTROPY else coeffs.a)
+        if FEATURES.labels and LABEL:
+            values = tl.where(block.column == token.label, coeffs.at_label, values)
+        if FEATURES.soft:
+            values += block.weights * (coeffs.c + coeffs.d * block.reference)
         elif objective.smoothing is not None:
-            values += block.weights * k.c
-    if F.kl or F.mixture:
-        term = k.divergence * divergence_gradient(pair_of(u, block, objective), s, objective, F)
+            values += block.weights * coeffs.c
+    if FEATURES.teacher:
+        term = coeffs.divergence * divergence_gradient(pair_of(u, block, objective), stats, objective, FEATURES)
         if len(token.counted.shape) > 0:  # an ignored row that has a program to itself never comes here
             term = tl.where(token.counted, term, 0.0)
-        values = values + term if F.labels else term
-    return flattened(values, u, objective.tanh_scale), block.weights * k.pull * (
-        token.softmax_scale * centred - k.log_total
-    )
+        values = values + term if FEATURES.labels else term
+    dlogits = softcap_backward(values, u, objective.tanh_scale)
+    dprobabilities = block.weights * coeffs.dlog_prob * (token.softmax_scale * centred - coeffs.log_total)
+    return dlogits, dprobabilities

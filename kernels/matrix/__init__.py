@@ -1,1 +1,1 @@
-"""Passes over the matrices of the linear head: scaling rows, and the fp8 backward."""
+"""Single passes over the matrices of the linear head's backward: scaling rows, and what its fp8 matmuls need."""

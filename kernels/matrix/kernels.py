@@ -1,4 +1,4 @@
-"""Each of these is one pass over a matrix, where PyTorch would take several or a slow one."""
+"""Kernels that take one pass over a matrix, where PyTorch would take several or a slow one."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ from ..maths.numerics import INF, INTERPRETED, load_or, rounded, unsigned, widen
 
 @triton.jit
 def block_at(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The row indices, column indices and mask of this program's block of a `[rows, columns]` matrix."""
     across = tl.cdiv(columns, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -16,10 +17,10 @@ def block_at(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def scale_kernel(out, values, scale, scale_stride, order, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """`out[order] = values * scale`, rounded once. `scale_stride` is 1 for a scale for each row, and 0 for just one."""
     row, column, inside = block_at(rows, columns, ROWS, COLUMNS)
-    scaled = widened(tl.load(values + row * columns + column, inside)) * load_or(
-        scale, row * scale_stride, row < rows, 1.0
-    )
+    scaled = widened(tl.load(values + row * columns + column, inside))
+    scaled *= load_or(scale, row * scale_stride, row < rows, 1.0)
     if order is not None:
         row = tl.load(order + row, row < rows, 0)
     tl.store(out + row * columns + column, rounded(scaled, out.dtype.element_ty), inside)
@@ -27,7 +28,7 @@ def scale_kernel(out, values, scale, scale_stride, order, rows, columns, ROWS: t
 
 @triton.jit(do_not_specialize=["rows"])
 def extremes_kernel(found, matrix, stride, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The columns of each row's highest and lowest entries."""
+    """Store in `found`, `[rows, 2]`, the column of each row's highest entry and that of its lowest. NaN is skipped."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     high, low = tl.full([ROWS, COLUMNS], -INF, tl.float32), tl.full([ROWS, COLUMNS], INF, tl.float32)
     at_high, at_low, start = tl.zeros([ROWS, COLUMNS], tl.int32), tl.zeros([ROWS, COLUMNS], tl.int32), 0
@@ -44,7 +45,10 @@ def extremes_kernel(found, matrix, stride, rows, columns, ROWS: tl.constexpr, CO
 
 @triton.jit
 def as_fp8(values, DTYPE: tl.constexpr):
-    """To nearest. The interpreter's own cast is not, so the value is first made one that it cannot miss."""
+    """fp32 `values` rounded to the nearest fp8 `DTYPE`.
+
+    The interpreter's own cast does not round to nearest, so there the bits are put together by hand.
+    """
     if INTERPRETED:
         DIGITS: tl.constexpr = 2 if DTYPE == tl.float8e5 else 3  # noqa: SIM300
         SMALLEST: tl.constexpr = 2.0**-14 if DTYPE == tl.float8e5 else 2.0**-6  # noqa: SIM300
@@ -60,7 +64,12 @@ def as_fp8(values, DTYPE: tl.constexpr):
 @triton.jit(do_not_specialize=["rows"])
 def cast_kernel(as_is, transposed, row_sums, column_sums, matrix, stride, row_scale, transposed_scale, centre,
                 column_scale, rows, columns, padded_rows, padded_columns, SIDE: tl.constexpr):  # fmt: skip
-    """Into fp8 in either layout, padded with zeros. The sums are of what was rounded, one for each block."""
+    """Cast `matrix` to fp8, padded with zeros, in blocks of `[SIDE, SIDE]`. Each output and each scale may be None.
+
+    With a `centre`, the matrix first becomes `(matrix - centre) * column_scale`. Then `as_is` gets it times
+    `row_scale`, and `transposed` gets the transpose of it times `transposed_scale`. Both scales have one number for
+    each row. `row_sums` and `column_sums` get each block's sums of those two before rounding, for the host to add up.
+    """
     row, column, padded = block_at(padded_rows, padded_columns, SIDE, SIDE)
     inside = (row < rows) & (column < columns)
     values = widened(tl.load(matrix + row * stride + column, inside, 0.0))
@@ -77,20 +86,22 @@ def cast_kernel(as_is, transposed, row_sums, column_sums, matrix, stride, row_sc
         tl.store(transposed + unsigned(column) * padded_rows + row, as_fp8(scaled, transposed.dtype.element_ty), padded)
         if column_sums is not None:
             block = tl.program_id(0) // tl.cdiv(padded_columns, SIDE)
-            tl.store(
-                column_sums + unsigned(block) * columns + column, tl.sum(scaled, 0, keep_dims=True), column < columns
-            )
+            block_sums = column_sums + unsigned(block) * columns + column
+            tl.store(block_sums, tl.sum(scaled, 0, keep_dims=True), column < columns)
 
 
 @triton.jit(do_not_specialize=["rows", "unit_stride"])
 def correct_kernel(out, product, product_stride, row_unit, unit_stride, column_unit, sums, centre, starts, sources,
                    coefficients, operand, operand_stride, rows, columns, ADDS: tl.constexpr, ROWS: tl.constexpr,
                    COLUMNS: tl.constexpr):  # fmt: skip
-    """An fp8 product, plus all that was kept out of it. Each row adds its exact terms itself, in a fixed order."""
+    """Apply `arguments.Corrections` to an fp8 matmul's `product`, and store the result in `out`, or with `ADDS` add it.
+
+    Row r has the exact terms from `starts[r]` up to `starts[r + 1]`. It adds them itself, in order, so the sum is
+    repeatable.
+    """
     row, column, inside = block_at(rows, columns, ROWS, COLUMNS)
-    total = widened(tl.load(product + row * product_stride + column, inside, 0.0)) * tl.load(
-        column_unit + column, column < columns
-    )
+    total = widened(tl.load(product + row * product_stride + column, inside, 0.0))
+    total *= tl.load(column_unit + column, column < columns)
     total += load_or(sums, row, row < rows, 0.0) * tl.load(centre + column, column < columns)
     total *= load_or(row_unit, row * unit_stride, row < rows, 0.0)
     entry, end = tl.load(starts + row, row < rows, 0), tl.load(starts + row + 1, row < rows, 0)

@@ -1,4 +1,7 @@
-"""The board on which programs post the statistics of their parts, and the one place where a program waits."""
+"""Reading the board: the buffer in which each program of `row_kernel` posts the record of its part of a row.
+
+A part's gradient needs the statistics of all parts of its row. This is the only place where a program waits for others.
+"""
 
 import triton
 import triton.language as tl
@@ -10,28 +13,34 @@ from ..speculation import FAILED
 
 
 @triton.jit
-def poll(records, exists, F: tl.constexpr):
-    """The parts' statistics and their highest row_max, which is infinite if and only if a word is missing."""
-    words = load_words(records, exists, F.gathered, F.polled, True)
-    parts = unpacked(words, exists, F.polled)
-    assumed_max = tl.minimum(parts.row_max, -LOWEST)
+def poll(records, exists, FEATURES: tl.constexpr):
+    """Read a row's `records` once. Returns the parts' statistics and their highest `row_max`.
+
+    That maximum is +inf if and only if a word has not been posted yet, so one reduction answers both questions.
+    """
+    words = load_words(records, exists, FEATURES.partial, FEATURES.polled, VOLATILE=True)
+    parts = unpacked(words, exists, FEATURES.polled)
+    maxima = tl.minimum(parts.row_max, -LOWEST)  # so that a logit of +inf does not pass for a missing word
     for i in tl.static_range(len(words)):
-        assumed_max = tl.where(words[i] == NOT_POSTED, INF, assumed_max)
-    return parts, tl.max(assumed_max)
+        maxima = tl.where(words[i] == NOT_POSTED, INF, maxima)
+    return parts, tl.max(maxima)
 
 
 @triton.jit
-def await_row(board, state, patience, token, objective, F: tl.constexpr, TILING: tl.constexpr):
-    """The polled statistics of a whole row. If they do not come in time, garbage, and the speculation has failed.
+def await_row(board, state, patience, token, objective, FEATURES: tl.constexpr, TILING: tl.constexpr):
+    """Wait until all parts of the token's row are posted, and merge the statistics that the gradient needs.
 
-    `patience` is None where the board is known to be full.
+    After `patience` polls, or once another program has given up, it sets `FAILED` in `state` and returns garbage.
+    Backward then makes the gradient again. `patience` is None where the board is known to be full, and nothing is
+    waited for.
     """
-    # As wide as the block, so that one thread loads each word: copies of a volatile load can differ. For the same
-    # reason the flag is read by one thread, and only reductions steer the loop, which has barriers in it.
+    # The loop has barriers in it, so all threads must agree on when it ends. Two threads that load the same volatile
+    # word can see different values. So `part` has an entry for each thread, which makes exactly one thread load each
+    # word and the flag, and the loop tests only values that were reduced over all threads.
     part = tl.arange(0, TILING.lanes)[:, None]
-    records = record_at(board, token.index * TILING.parts + part, F.gathered_pairs)
+    records = record_at(board, token.index * TILING.parts + part, FEATURES.gathered_pairs)
     exists = part < TILING.parts
-    parts, row_max = poll(records, exists, F)
+    parts, row_max = poll(records, exists, FEATURES)
     if patience is not None and row_max == INF:
         tries = tl.zeros_like(patience)
         while (row_max == INF) & (tries < patience):
@@ -39,6 +48,6 @@ def await_row(board, state, patience, token, objective, F: tl.constexpr, TILING:
                 state + FAILED + part, part == 0, 0.0, cache_modifier=past_stale_lines(True), volatile=True
             )
             tries = tl.where(tl.max(failed) != 0.0, patience, tries + 1)
-            parts, row_max = poll(records, exists, F)
+            parts, row_max = poll(records, exists, FEATURES)
         tl.store(state + FAILED, 1.0, row_max == INF, cache_modifier=past_the_nearest_cache())
-    return merged_at(parts, row_max, token.softmax_scale, objective, None, F.polled, F)
+    return merged_at(parts, row_max, token.softmax_scale, objective, None, FEATURES.polled, FEATURES)

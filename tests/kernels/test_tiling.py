@@ -15,15 +15,15 @@ def test_wide_rows_are_covered(itemsize, warp_size, whole_rows, part):
     for classes in WIDTHS:
         for ragged in {True, classes % LINE > 0}:
             t = wide_tiling(classes, itemsize, ragged, whole_rows, part, warp_size)
-            assert t.parts * t.steps * t.runs * t.lanes * t.vector >= classes + (LINE - 1) * ragged
+            assert t.parts * t.steps * t.blocks * t.lanes * t.vector >= classes + (LINE - 1) * ragged
             assert t.lanes >= max(3 * t.vector, t.parts)  # the edge block's three vectors, and a thread for each word
-            assert (t.parts == 1 or not whole_rows) and t.runs <= 8
+            assert (t.parts == 1 or not whole_rows) and t.blocks <= 8
 
 
 def test_vocabularies_get_four_warps_of_four_vectors():
     for classes in range(32000, 262145, 101):
         t = wide_tiling(classes, 2, True, False, PART, 32)
-        assert (t.warps, t.runs, t.steps) == (4, 4, 1)
+        assert (t.warps, t.blocks, t.steps) == (4, 4, 1)
 
 
 @pytest.mark.parametrize("l2_mib", [4, 6, 40, 50, 126])
@@ -39,4 +39,4 @@ def test_narrow_rows_are_covered_and_share_a_program():
     for classes in range(tiling.NARROW_CLASSES + 1):
         for adjacent, operands, stores in ((True, 1, True), (True, 2, False), (False, 1, True)):
             t = narrow_tiling(classes, 2 if adjacent and classes % 2 == 0 else 1, adjacent, operands, stores, False, 32)
-            assert t.steps * t.runs * t.width >= classes and t.lanes >= 4
+            assert t.steps * t.blocks * t.width >= classes and t.lanes >= 4

@@ -14,4 +14,4 @@ def threads_of_a_part():
 
 def logits_in_a_part(dtype):
     """Each thread reads a few vectors of 16 bytes."""
-    return threads_of_a_part() * tiling.PART.runs * 16 // dtype.itemsize
+    return threads_of_a_part() * tiling.PART.vectors * 16 // dtype.itemsize
