@@ -1,38 +1,41 @@
-"""Picks: a few classes of each token whose logits are wanted, for several targets or a support.
+"""Selected classes: a few for each token whose logits are wanted, for several targets or a support.
 
-The row maths does not know of them. Their entries of the gradient are worked out here, from their logits in fp32, and
-written over what it has stored: adding to that would round twice, and lose a confident token's small gradient.
+The row maths does not know of them. Forward gathers their logits. Backward works out their entries of the gradient from
+those, in fp32, and writes them over what the row maths has stored. Adding to that would round twice, and lose a
+confident token's small gradient.
+
+Throughout, `classes` is [tokens, P] with -1 as padding. `first_class` is the class of a matrix's first column, if the
+matrix holds only a part of the vocabulary.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.arguments import Batch, Upstream
-from .call import Call, accumulator_dtype
-from .plain.objective import coefficients, flattened, softmax_gradient, steepest_slope, totals
-from .plain.statistics import Tokens, capped, load_records
-
-EVERY_ROW = slice(None)
+from .call import Call, Side, accumulator_dtype, required
+from .plain.formulas import capped, where_counted
+from .plain.objective import coefficients, softmax_gradient, steepest_slope, times_tanh_slope_, totals_of
+from .plain.statistics import EVERY_ROW, TokenColumns, load_records
 
 
 class Entries(NamedTuple):
     """Some entries of each row of a matrix."""
 
-    classes: Tensor  # [tokens, P]; -1 for none, and otherwise distinct
+    classes: Tensor  # [tokens, P]; -1 for none, and otherwise distinct within a row
     values: Tensor
 
 
-def columns_of(classes: Tensor, first_class: Any, width: int) -> tuple[Tensor, Tensor]:
-    """Where classes are in a tile, and whether they are."""
+def columns_of(classes: Tensor, first_class: Tensor | int | None, width: int) -> tuple[Tensor, Tensor]:
+    """Each class's column in a matrix of this `width`, and whether the matrix has it. If not, the column is 0."""
     columns = classes if first_class is None else classes - first_class
     inside = (classes >= 0) & (columns >= 0) & (columns < width)
     return torch.where(inside, columns, 0), inside
 
 
-def gathered(logits: Tensor, classes: Tensor, first_class: Any) -> Tensor:
-    """Zero for a class that is not among these logits."""
+def gathered(logits: Tensor, classes: Tensor, first_class: Tensor | int | None) -> Tensor:
+    """The logits of `classes`. One that is not among these logits gets zero, so that tiles and ranks can be summed."""
     dtype = accumulator_dtype(logits)
     if logits.shape[-1] == 0:
         return torch.zeros_like(classes, dtype=dtype)
@@ -41,56 +44,76 @@ def gathered(logits: Tensor, classes: Tensor, first_class: Any) -> Tensor:
     return torch.where(inside, values.to(dtype), 0)
 
 
-def scaled(logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call) -> tuple[Tensor, Tensor]:
-    """The `selected_centred` and `centred_lse` of `Scores`."""
-    s, tokens = load_records(records, call.features), Tokens(batch, EVERY_ROW, 0, call.objective)
+def scaled(logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call[Side]) -> tuple[Tensor, Tensor]:
+    """The `selected_centred` and `centred_lse` of `Scores`, from the `gathered` logits and whole rows' records."""
+    objective, features = call.objective, call.features
+    s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)
     # The label's comes from the record: a second tanh would differ from the first by more than a confident loss.
-    centred = torch.where(
-        classes == batch.labels[:, None], s.target_sum, capped(logits, call.objective.tanh_scale) - s.row_max
-    )
+    is_label = classes == required(batch.labels)[:, None]
+    centred = torch.where(is_label, s.target_sum, capped(logits, objective.tanh_scale) - s.row_max)
     selected_centred = torch.where(classes >= 0, centred * tokens.softmax_scale, 0)
-    return selected_centred, torch.where(tokens.counted, totals(s, tokens.softmax_scale, call.features).log_total, 0)[
-        :, 0
-    ].contiguous()
+    centred_lse = where_counted(totals_of(s, tokens.softmax_scale, features).log_total, tokens.counted)
+    return selected_centred, centred_lse[:, 0].contiguous()
 
 
-def summed_by_class(classes: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts each row, and sums the values of equal classes into the last, in a fixed order. Also returns the order."""
+def summed_by_class(classes: Tensor, values: Tensor) -> tuple[Entries, Tensor]:
+    """Sum the values of a class that a row has more than once. Also returns the order that sorts each row's classes.
+
+    The entries are in that order. A class's sum is in the last of its places, and the others become padding.
+    """
     classes, order = classes.sort(dim=1, stable=True)
-    values, step = values.gather(1, order), 1
+    values = values.gather(1, order)
+    # A prefix sum within each run of equal classes. Unlike `scatter_add`, it is deterministic on a GPU.
+    step = 1
     while step < classes.shape[1]:
         values[:, step:] += torch.where(classes[:, step:] == classes[:, :-step], values[:, :-step], 0)
         step *= 2
     classes[:, :-1].masked_fill_(classes[:, :-1] == classes[:, 1:], -1)
-    return classes, values, order
+    return Entries(classes, values), order
 
 
 def gradient_entries(
-    logits: Tensor, classes: Tensor, dselected: Tensor, records: Tensor, upstream: Upstream, batch: Batch, call: Call
+    logits: Tensor,
+    classes: Tensor,
+    dselected: Tensor,
+    records: Tensor,
+    upstream: Upstream,
+    batch: Batch,
+    call: Call[Side],
 ) -> Entries:
+    """The whole gradient of the logits at the selected classes, for `overwrite`.
+
+    `logits` are the `gathered` ones. `dselected` is the gradient that arrives at `selected_centred`, and `upstream`
+    has those that arrive at the other results.
+    """
     objective, features = call.objective, call.features
-    s, tokens = load_records(records, features), Tokens(batch, EVERY_ROW, 0, objective)
-    classes, dselected, order = summed_by_class(classes, dselected)
-    u = capped(logits.gather(1, order), objective.tanh_scale)
+    s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)
+    arriving, order = summed_by_class(classes, dselected)
+    is_class = arriving.classes >= 0
+    capped_logits = capped(logits.gather(1, order), objective.tanh_scale)
+
     # The label's logit is its log-probability plus the log-sum-exp, and in those terms nothing cancels.
-    is_label = (classes == batch.labels[:, None]) & (classes >= 0)
-    dlabel = torch.where(is_label, dselected, 0).sum(1)
+    is_label = (arriving.classes == required(batch.labels)[:, None]) & is_class
+    dlabel = torch.where(is_label, arriving.values, 0).sum(1)
     upstream = upstream._replace(dlog_probs=dlabel, dlse=dlabel if upstream.dlse is None else upstream.dlse + dlabel)
-    k = coefficients(s, upstream, EVERY_ROW, tokens, objective, features)
-    values = softmax_gradient(u - s.row_max, k, tokens.softmax_scale) + dselected * steepest_slope(
-        tokens.softmax_scale, objective.tanh_scale
-    )
-    values = torch.where(is_label, k.at_label, values)
-    return Entries(classes, torch.where(classes >= 0, flattened(values, u, objective.tanh_scale), 0))
+    k = coefficients(s, upstream, tokens, objective, features)
+
+    through_softmax = softmax_gradient(capped_logits - s.row_max, k, tokens.softmax_scale)
+    direct = arriving.values * steepest_slope(tokens.softmax_scale, objective.tanh_scale)
+    values = torch.where(is_label, k.at_label, through_softmax + direct)
+    values = times_tanh_slope_(values, capped_logits, objective.tanh_scale)
+    return Entries(arriving.classes, torch.where(is_class, values, 0))
 
 
-def overwrite(matrix: Tensor, entries: Entries, first_class: Any) -> None:
+def overwrite(matrix: Tensor, entries: Entries, first_class: Tensor | int | None) -> None:
+    """Write those of `entries` whose classes `matrix` has into it, without making the host wait to learn which."""
     if matrix.numel() == 0:
         return
     columns, inside = columns_of(entries.classes, first_class, matrix.shape[-1])
+    # `scatter_` cannot skip an entry. So each of the others writes column 0, with the value that belongs there anyway.
+    is_in_column_0 = inside & (columns == 0)
+    entry_in_column_0 = torch.where(is_in_column_0, entries.values, 0).sum(1, keepdim=True).to(matrix.dtype)
+    column_0 = torch.where(is_in_column_0.any(1, keepdim=True), entry_in_column_0, matrix[..., 0].reshape(-1, 1))
+    values = torch.where(inside, entries.values.to(matrix.dtype), column_0)
     shape = *matrix.shape[:-1], -1
-    # An entry that is not in this tile writes column 0, with the value that is to be there anyway.
-    at_zero = inside & (columns == 0)
-    first = torch.where(at_zero, entries.values, 0).sum(1, keepdim=True).to(matrix.dtype)
-    first = torch.where(at_zero.any(1, keepdim=True), first, matrix[..., 0].reshape(-1, 1))
-    matrix.scatter_(-1, columns.view(shape), torch.where(inside, entries.values.to(matrix.dtype), first).view(shape))
+    matrix.scatter_(-1, columns.view(shape), values.view(shape))
