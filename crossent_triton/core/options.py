@@ -1,37 +1,45 @@
-"""The options of every function, each declared once: its check, and the record that carries it.
+"""The options of every public function, each declared once: its check, and the record that carries it.
 
-Numbers go to the kernels in an `Objective`, and the rest to the routes in a `Request`. Custom operators take both.
+`check_options` turns keywords into two records. The `Objective` has the numbers that the row maths computes with, and
+the `Request` has the choices that the host acts on.
 """
 
 import functools
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple, SupportsFloat, TypeGuard, cast
 
 import torch
 from torch import Tensor
 
-from ..kernels.arguments import Objective
-from .torch_internals import is_open
+from ..kernels.arguments import Number, Objective
+from .torch_internals import is_symbolic
 
-Check = Callable[[str, Any], Any]
-# Products and reciprocals of a scale have to fit fp32.
+# Given an option's name and what the caller passed, it returns the value to use, or raises an error with that name.
+Check = Callable[[str, object], object]
+# Options by name that have passed their checks, so that each has the type which its check returns.
+Checked = dict[str, Any]
+Divergence = Literal["forward", "reverse", "mixture"]
+# The range of a scale: its products and reciprocals have to fit fp32.
 SMALLEST, LARGEST = 1e-30, 1e30
 
 
 class Request(NamedTuple):
-    reduction: str | None = "mean"  # None if only statistics are wanted, which are then differentiable
-    stats: bool = False  # log_probs and lse
+    """Which results a call wants, and how it may compute them. Most fields are the public keywords of their names."""
+
+    # None if only statistics are wanted, which are then differentiable.
+    reduction: Literal["none", "mean", "sum"] | None = "mean"
+    stats: bool = False  # whether any statistic is wanted. The log-probabilities and the log-sum-exp then always are
     entropy: bool = False
     argmax: bool = False
     mean_logit: bool = False
     log_sum_sq_probs: bool = False
-    divergence: str | None = None  # "forward", "reverse" or "mixture"
+    divergence: Divergence | None = None  # None without a teacher
     inplace: bool = False
-    process_group: str | None = None  # its name
+    process_group: str | None = None  # the name of the group that the vocabulary is split over
     vocab_start: int | None = None
-    # Of a linear head:
+    # Only for a linear head:
     shift: int = 0
     vocab_size: int | None = None
     logits_dtype: torch.dtype | None = None
@@ -43,44 +51,56 @@ class Request(NamedTuple):
 
     @property
     def reduced(self) -> bool:
+        """Whether the loss is one number."""
         return self.reduction == "mean" or self.reduction == "sum"
 
 
 def number(low: float, high: float, meaning: str) -> Check:
-    def check(name: str, value: Any) -> float:
+    """A check for a real number from `low` to `high`. Its errors say that the option must be `meaning`."""
+
+    def check(name: str, value: object) -> float:
         if isinstance(value, Tensor):
             if value.requires_grad or not value.is_cpu or value.numel() != 1:
                 raise TypeError(f"{name} must be a number: it gets no gradient, and is not read from a device")
         elif not isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
             raise TypeError(f"{name} must be {meaning}, got {value!r}")
-        if not low <= (value := torch.sym_float(value) if type(value) is torch.SymInt else as_float(value)) <= high:
-            raise ValueError(f"{name} must be {meaning}, got {value}")
-        return value
+        converted = as_float(value)
+        if not low <= converted <= high:
+            raise ValueError(f"{name} must be {meaning}, got {converted}")
+        return converted
 
     return check
 
 
-def as_float(value: Any) -> float:
-    return value if isinstance(value, torch.SymFloat) or type(value) is float else float(value)  # type: ignore[return-value]
+def as_float(value: SupportsFloat | torch.SymInt) -> float:
+    """`float(value)`, except that a symbolic number stays symbolic: `float` would tie a compiled graph to one value."""
+    if type(value) is torch.SymInt:
+        value = torch.sym_float(value)
+    if isinstance(value, torch.SymFloat) or type(value) is float:
+        return value  # type: ignore[return-value]
+    return float(value)
 
 
-def integer(low: float, meaning: str) -> Check:
-    def check(name: str, value: Any) -> int:
-        if isinstance(value, float) and value.is_integer() and low > 0:  # as in a budget of 1e9
+def integer(low: int, meaning: str) -> Check:
+    """A check for an integer from `low` up that fits 64 bits. Its errors say that the option must be `meaning`."""
+
+    def check(name: str, value: object) -> int:
+        if isinstance(value, float) and value.is_integer() and low > 0:  # a size may be written as 1e9
             value = int(value)
         if isinstance(value, float) or not (isinstance(value, int) or hasattr(value, "__index__")):
             raise TypeError(f"{name} must be {meaning}, got {value!r}")
-        if type(value) not in (int, torch.SymInt):  # `index` would tie a compiled graph to one value
-            value = int(operator.index(value))
-        if not low <= value < 2**63:
-            raise ValueError(f"{name} must be {meaning}, got {value}")
-        return value
+        # `index` would tie a compiled graph to one value, so it is only for other types, such as NumPy's.
+        converted = cast(int, value) if type(value) in (int, torch.SymInt) else int(operator.index(value))
+        if not low <= converted < 2**63:
+            raise ValueError(f"{name} must be {meaning}, got {converted}")
+        return converted
 
     return check
 
 
-def one_of(*choices: Any) -> Check:
-    def check(name: str, value: Any) -> Any:
+def one_of(*choices: str | torch.dtype | None) -> Check:
+    def check(name: str, value: object) -> object:
+        # The type comes first, because comparing a tensor or an array with a choice gives no plain answer.
         if not (value is None or isinstance(value, str | torch.dtype)) or value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(repr(each) for each in choices)}, got {value!r}")
         return value
@@ -89,10 +109,12 @@ def one_of(*choices: Any) -> Check:
 
 
 def optional(check: Check) -> Check:
+    """The same check, which also lets None through."""
     return lambda name, value: None if value is None else check(name, value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
+    """The check for True or False. None counts as False."""
     if isinstance(value, str | Tensor) or value not in (True, False, None):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
@@ -102,13 +124,15 @@ def is_process_group(value: object) -> "TypeGuard[torch.distributed.ProcessGroup
     return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 
-def group_name(name: str, group: Any) -> str:
+def group_name(name: str, group: object) -> str:
+    """The check for a process group. It returns the group's name, which is all that a custom operator can take."""
     if not is_process_group(group):
         raise TypeError(f"{name} must be a ProcessGroup, such as mesh.get_group('tp'), got {group!r}")
     return str(group.group_name)
 
 
-def byte_count(name: str, value: Any) -> Any:
+def byte_count(name: str, value: object) -> object:
+    """The check for a budget. It rounds a float down, since a budget is often a fraction of the free memory."""
     whole = int(value) if isinstance(value, float) and 1 <= value < 2**63 else value
     return integer(1, "a positive number of bytes, such as 2**30, or None for the default")(name, whole)
 
@@ -140,76 +164,128 @@ CHECKS: dict[str, Check] = {
 }
 
 
-def ratio(above: float, below: float, side: str) -> Any:
-    if not SMALLEST <= (value := above / below) <= LARGEST:
-        raise ValueError(f"the ratios of {side}logit_scale, {side}softcap and temperature must be from 1e-30 to 1e30")
-    # torch 2.11 compiles anew for each value of a number that meets a tensor only within an expression.
-    if is_open(value):
-        return torch.ones((), dtype=torch.float64, device="cpu") * above / below
-    return value
+def as_scalar_tensor(value: float) -> Tensor:
+    """A number as a 0-d tensor, for arithmetic that involves a symbolic one.
+
+    If a symbolic number meets a tensor only as part of an expression, torch 2.11 compiles again for each value.
+    """
+    return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
-def transform(scale: float, cap: float | None, temperature: float, side: str = "") -> tuple[float, float | None]:
-    """The softmax_scale and the tanh_scale of an `Objective`."""
-    return ratio(scale if cap is None else cap, temperature, side), None if cap is None else ratio(scale, cap, side)
+def ratio(above: float, below: float, prefix: str) -> Number:
+    """`above / below`, refused if fp32 could not work with it. `prefix` begins the options' names in the error."""
+    value = above / below
+    if not SMALLEST <= value <= LARGEST:
+        raise ValueError(
+            f"the ratios of {prefix}logit_scale, {prefix}softcap and temperature must be from 1e-30 to 1e30"
+        )
+    return as_scalar_tensor(above) / below if is_symbolic(value) else value
 
 
-def shares_of(beta: float) -> tuple[Any, Any]:
-    """The teacher's and the student's, in a mixture. Neither may round to zero in fp32."""
-    share: Any = torch.ones((), dtype=torch.float64, device="cpu") * beta if is_open(beta) else beta  # as in `ratio`
+def softmax_and_tanh_scales(
+    logit_scale: float, softcap: float | None, temperature: float, prefix: str = ""
+) -> tuple[Number, Number | None]:
+    """Fold three options into the two factors of an `Objective`.
+
+    Without a softcap, the softmax sees `logit_scale / temperature * logits`. With one, it sees
+    `softcap / temperature * tanh(logit_scale / softcap * logits)`.
+    """
+    if softcap is None:
+        return ratio(logit_scale, temperature, prefix), None
+    return ratio(softcap, temperature, prefix), ratio(logit_scale, softcap, prefix)
+
+
+def beta_and_complement(beta: float) -> tuple[Number, Number]:
+    """The teacher's and the student's shares of a mixture, such that neither rounds to zero in fp32."""
+    share = as_scalar_tensor(beta) if is_symbolic(beta) else beta
     return share + SMALLEST, 1 - share
 
 
-def objective_of(options: dict[str, Any]) -> Objective:
-    scale, cap, temperature = options.get("logit_scale", 1.0), options.get("softcap"), options.get("temperature", 1.0)
-    softmax_scale, tanh_scale = transform(scale, cap, temperature)
-    smoothing, z_loss = options.get("label_smoothing", 0.0), options.get("z_loss", 0.0)
+def none_if_zero(weight: float) -> float | None:
+    """A term with no weight is switched off, so that the kernels are compiled without it."""
+    return weight if weight > 0 else None
+
+
+def objective_of(options: Checked) -> Objective:
+    """The numbers among the options, as the row maths takes them."""
+    logit_scale, softcap = options.get("logit_scale", 1.0), options.get("softcap")
+    temperature = options.get("temperature", 1.0)
+    softmax_scale, tanh_scale = softmax_and_tanh_scales(logit_scale, softcap, temperature)
     objective = Objective(
-        options.get("ignore_index", -100), softmax_scale, tanh_scale, smoothing if smoothing > 0 else None,
-        z_loss if z_loss > 0 else None, normalizer=options.get("normalizer"),
-    )  # fmt: skip
+        ignore_index=options.get("ignore_index", -100),
+        softmax_scale=softmax_scale,
+        tanh_scale=tanh_scale,
+        smoothing=none_if_zero(options.get("label_smoothing", 0.0)),
+        z_loss=none_if_zero(options.get("z_loss", 0.0)),
+        normalizer=options.get("normalizer"),
+    )
     if "beta" not in options:
         return objective
-    teacher = options.get("teacher_logit_scale", 1.0), options.get("teacher_softcap")
-    teacher_scale, teacher_tanh_scale = transform(*teacher, temperature, "teacher_")
-    beta, target_weight = options["beta"], options.get("target_weight", 0.0)
-    share, complement = shares_of(beta) if 0 < beta < 1 else (None, None)
+
+    # The temperature softens both sides of a divergence, but not the cross-entropy that is added to it.
+    teacher_scale, teacher_tanh_scale = softmax_and_tanh_scales(
+        options.get("teacher_logit_scale", 1.0), options.get("teacher_softcap"), temperature, prefix="teacher_"
+    )
+    cross_entropy_scale, _ = softmax_and_tanh_scales(logit_scale, softcap, temperature=1.0)
+    beta, beta_complement = beta_and_complement(options["beta"]) if 0 < options["beta"] < 1 else (None, None)
     return objective._replace(
-        softmax_scale=transform(scale, cap, 1.0)[0], student_scale=softmax_scale, teacher_scale=teacher_scale, teacher_tanh_scale=teacher_tanh_scale,
-        beta=share, beta_complement=complement, target_weight=target_weight if target_weight > 0 else None,
-    )  # fmt: skip
+        softmax_scale=cross_entropy_scale,
+        student_scale=softmax_scale,
+        teacher_scale=teacher_scale,
+        teacher_tanh_scale=teacher_tanh_scale,
+        beta=beta,
+        beta_complement=beta_complement,
+        target_weight=none_if_zero(options.get("target_weight", 0.0)),
+    )
 
 
-def check_options(**given: Any) -> tuple[Objective, Request]:
-    """From public keywords. With `beta` they are a divergence's, and with `statistics_only` there is no loss."""
-    statistics_only = given.pop("statistics_only", False)
-    options = {name: CHECKS[name](name, value) for name, value in given.items()}
-    if options.get("vocab_start") is not None and options.get("process_group") is None:
-        raise ValueError("vocab_start needs the process_group that the vocabulary is split over")
-    if options.get("normalizer") is not None:
-        check_has_denominator(options.get("reduction", "mean"))
+def divergence_named_by(beta: float) -> Divergence:
+    if beta == 0:
+        return "forward"
+    return "reverse" if beta == 1 else "mixture"
+
+
+def request_of(options: Checked, statistics_only: bool) -> Request:
+    """The options that are fields of `Request`, and the fields that follow from the others."""
     fields = {name: value for name, value in options.items() if name in Request._fields}
     if statistics_only:
         fields.update(reduction=None, stats=True)
     elif options.get("return_stats"):
         fields.update(stats=True, entropy=True, argmax=True)
-    if "beta" in options:
-        fields.update(stats=options.get("entropy", False), argmax=False)  # of them, only the entropy means anything
-        fields["divergence"] = "forward" if options["beta"] == 0 else "reverse" if options["beta"] == 1 else "mixture"
-    return objective_of(options), Request(**fields)
+    if "beta" in options:  # of the statistics, a divergence offers only the entropy
+        fields.update(
+            divergence=divergence_named_by(options["beta"]), stats=options.get("entropy", False), argmax=False
+        )
+    return Request(**fields)
+
+
+def check_options(**given: object) -> tuple[Objective, Request]:
+    """Check public keywords, and sort them into the two records. One that is not given takes its default.
+
+    A call that has `beta` is a divergence. `statistics_only=True`, which is not public, asks for no loss.
+    """
+    statistics_only = bool(given.pop("statistics_only", False))
+    options: Checked = {name: CHECKS[name](name, value) for name, value in given.items()}
+    if options.get("vocab_start") is not None and options.get("process_group") is None:
+        raise ValueError("vocab_start needs the process_group that the vocabulary is split over")
+    if options.get("normalizer") is not None:
+        check_has_denominator(options.get("reduction", "mean"))
+    return objective_of(options), request_of(options, statistics_only)
 
 
 def check_has_denominator(reduction: str | None) -> None:
+    """Refuse a normalizer beside a reduction that divides by nothing."""
     if reduction != "mean":
         raise ValueError(f"normalizer replaces the denominator of reduction='mean', got reduction={reduction!r}")
 
 
-remembered = functools.lru_cache(maxsize=256, typed=True)(check_options)
+cached_check_options = functools.lru_cache(maxsize=256, typed=True)(check_options)
+# Values of these types can be keys of that cache. A tensor could change after it was checked.
 IMMUTABLE = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 
-def settings_of(options: dict[str, Any]) -> tuple[Objective, Request]:
-    """`check_options`, which takes as long as the rest of a small step, without the repetition."""
+def settings_of(options: dict[str, object]) -> tuple[Objective, Request]:
+    """`check_options`, cached where that is safe. Uncached, it takes as long as all the rest of a small call."""
     if not torch.compiler.is_compiling() and IMMUTABLE.issuperset(map(type, options.values())):
-        return remembered(**options)
+        return cached_check_options(**options)
     return check_options(**options)

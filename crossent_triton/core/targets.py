@@ -1,55 +1,71 @@
-"""The tensors that logits are scored against: from what the caller gave to flat `Targets`, and results back again."""
+"""The tensors that logits are scored against, on their way from the caller to the loss, and the results on theirs back.
+
+An entry point collects them as `Given`, checks them with `check_given`, flattens them with `targets_of`, and gives the
+results the caller's shapes with `shaped`. Throughout, `token_shape` is the shape of the logits without their classes.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.arguments import Objective
-from .call import Scores, Targets
+from .call import Scores, Targets, accumulator_dtype, required
 from .checks import FLOAT_DTYPES, LABEL_DTYPES, check_constant, check_shape, check_tensor
 from .options import Request, check_has_denominator
 
 TARGET_DTYPES = LABEL_DTYPES + FLOAT_DTYPES
 NUMERIC_DTYPES = (*TARGET_DTYPES, torch.bool)
+SUPPORT_DTYPES = (torch.int64, torch.int32)  # signed, because its padding is -1
 
 
 class Given(NamedTuple):
-    """The public arguments of these names, where they are tensors. Any dimension of classes is the last."""
+    """The public arguments of these names, where they are tensors. Any dimension of classes is the last.
 
-    target: Any = None
-    weight: Any = None
-    token_weight: Any = None
-    temperature: Any = None
-    support: Any = None
-    mask: Any = None
-    normalizer: Any = None
+    Until `check_given` has passed, a field holds whatever the caller gave.
+    """
+
+    target: Tensor | None = None  # a class index for each token, several of them, or a probability for each class
+    weight: Tensor | None = None  # of each class
+    token_weight: Tensor | None = None
+    temperature: Tensor | None = None  # broadcasts to the tokens
+    support: Tensor | None = None  # [..., S]: the classes that each token's softmax is restricted to, padded with -1
+    mask: Tensor | None = None  # which tokens a divergence counts
+    normalizer: Tensor | None = None
 
 
+# The fields of `Given` that have the tokens' dimensions.
 PER_TOKEN = ("target", "token_weight", "temperature", "support", "mask")
 
 
-def with_tensor_options(given: Given, options: dict[str, Any]) -> Given:
-    """Moves the options that may be either a number or a tensor to `given`, where they are tensors."""
-    if isinstance(options.get("normalizer"), Tensor):
-        given = given._replace(normalizer=options.pop("normalizer"))
-    temperature = options.get("temperature")
-    if (
-        isinstance(temperature, Tensor)
-        and "beta" not in options
-        and not (temperature.dim() == 0 and temperature.is_cpu)
-    ):
-        given = given._replace(temperature=options.pop("temperature"))
+def with_tensor_options(given: Given, options: dict[str, object]) -> Given:
+    """`given` with the normalizer and the temperature, if they are tensors. Those are removed from `options`.
+
+    A temperature stays an option, to be checked as a number, if it is 0-d and on the CPU, or belongs to a divergence.
+    """
+    normalizer, temperature = options.get("normalizer"), options.get("temperature")
+    if isinstance(normalizer, Tensor):
+        del options["normalizer"]
+        given = given._replace(normalizer=normalizer)
+    if isinstance(temperature, Tensor):
+        is_number = "beta" in options or (temperature.dim() == 0 and temperature.is_cpu)
+        if not is_number:
+            del options["temperature"]
+            given = given._replace(temperature=temperature)
     return given
 
 
-def check_target(target: Tensor, shape: torch.Size, classes: int, objective: Objective, request: Request) -> None:
+def check_target(target: Tensor, token_shape: torch.Size, classes: int, objective: Objective, request: Request) -> None:
+    """Refuse a target of the wrong shape, or of a kind that this call does not take.
+
+    Only a cross-entropy takes probabilities, and only a call for statistics takes several class indices a token.
+    """
     if target.is_floating_point():
         if request.reduction is None or request.divergence is not None:
             raise TypeError(f"target must hold class indices here, got {target.dtype}")
-        if target.shape != (*shape, classes):
+        if target.shape != (*token_shape, classes):
             raise ValueError("a target of probabilities must have the shape of the logits, one value a class")
         if objective.ignore_index >= 0:
             raise ValueError("ignore_index does not apply to a target of probabilities")
@@ -57,56 +73,70 @@ def check_target(target: Tensor, shape: torch.Size, classes: int, objective: Obj
             raise ValueError("a vocabulary-parallel loss takes class indices as its target, not probabilities")
         if request.shift:
             raise ValueError("shift needs class indices as the target: slice the input and the probabilities instead")
-    elif request.reduction is None and target.dim() == len(shape) + 1 and target.shape[-1] > 0:
-        check_shape("target", target, (*shape, target.shape[-1]), "some class indices for each token")
-    elif target.shape != shape:
-        check_shape("target", target, shape, "one class index a token")
+    elif request.reduction is None and target.dim() == len(token_shape) + 1 and target.shape[-1] > 0:
+        check_shape("target", target, (*token_shape, target.shape[-1]), "some class indices for each token")
+    elif target.shape != token_shape:
+        check_shape("target", target, token_shape, "one class index a token")
 
 
 def check_given(
-    given: Given, shape: torch.Size, classes: int, device: torch.device, objective: Objective, request: Request
+    given: Given, token_shape: torch.Size, classes: int, device: torch.device, objective: Objective, request: Request
 ) -> None:
-    """`shape` is that of the tokens."""
-    target, weight, token_weight, temperature, support, mask, normalizer = given
-    if target is not None or request.divergence is None:
-        check_tensor("target", target, TARGET_DTYPES, device)
-        check_target(target, shape, classes, objective, request)
+    """Refuse a tensor of the wrong type, shape or device, or one that expects a gradient and would get none.
+
+    Their values are checked later, by `check_values`.
+    """
+    if given.target is not None or request.divergence is None:  # only a divergence can do without a target
+        check_tensor("target", given.target, TARGET_DTYPES, device)
+        check_target(required(given.target), token_shape, classes, objective, request)
     elif objective.target_weight is not None:
         raise ValueError("target_weight needs a target")
-    if weight is not None:
-        check_tensor("weight", weight, FLOAT_DTYPES, device)
-        check_shape("weight", weight, (classes,), "one value a class")
-        if weight.requires_grad and torch.is_grad_enabled() and not target.is_floating_point():
+    if given.weight is not None:
+        check_tensor("weight", given.weight, FLOAT_DTYPES, device)
+        check_shape("weight", given.weight, (classes,), "one value a class")
+        if given.weight.requires_grad and torch.is_grad_enabled() and not required(given.target).is_floating_point():
             raise ValueError("with class indices as the target, the loss is not differentiable in weight")
-    if token_weight is not None:
-        check_tensor("token_weight", token_weight, NUMERIC_DTYPES, device)
-        check_shape("token_weight", token_weight, shape, "one value a token")
-        check_constant("token_weight", token_weight)
-    if temperature is not None:
-        check_tensor("temperature", temperature, FLOAT_DTYPES, device)
-        sizes = zip(temperature.shape, shape, strict=False)
-        if temperature.dim() not in (0, len(shape)) or not all(own == 1 or own == size for own, size in sizes):
-            check_shape("temperature", temperature, shape, "or 1 in place of any size")
-        check_constant("temperature", temperature)
-    if support is not None:
-        check_tensor("support", support, LABEL_DTYPES[:2], device)
-        if support.dim() != len(shape) + 1 or support.shape[:-1] != shape:
-            raise ValueError(f"support must have shape {[*shape, 'S']}, padded with -1, got {list(support.shape)}")
-    if mask is not None:
-        check_tensor("mask", mask, (torch.bool,), device)
-        check_shape("mask", mask, shape, "one flag a token")
-    if normalizer is not None:
+    if given.token_weight is not None:
+        check_tensor("token_weight", given.token_weight, NUMERIC_DTYPES, device)
+        check_shape("token_weight", given.token_weight, token_shape, "one value a token")
+        check_constant("token_weight", given.token_weight)
+    if given.temperature is not None:
+        check_temperature(given.temperature, token_shape, device)
+    if given.support is not None:
+        check_support(given.support, token_shape, device)
+    if given.mask is not None:
+        check_tensor("mask", given.mask, (torch.bool,), device)
+        check_shape("mask", given.mask, token_shape, "one flag a token")
+    if given.normalizer is not None:
         check_has_denominator(request.reduction)
-        if normalizer.dim() != 0 or normalizer.requires_grad or normalizer.is_complex():
+        if given.normalizer.dim() != 0 or given.normalizer.requires_grad or given.normalizer.is_complex():
             raise ValueError("a tensor normalizer must be real, have no dimensions and not require a gradient")
 
 
-def shifted(given: Given, shape: torch.Size, count: int, ignore_index: int) -> Given:
-    """Position t gets the target of position t + count, with all that describes that target."""
-    if len(shape) == 0:
+def check_temperature(temperature: Tensor, token_shape: torch.Size, device: torch.device) -> None:
+    """It must be 0-d or have every dimension of the tokens, so that it cannot broadcast along the wrong one."""
+    check_tensor("temperature", temperature, FLOAT_DTYPES, device)
+    sizes = zip(temperature.shape, token_shape, strict=False)
+    if temperature.dim() not in (0, len(token_shape)) or not all(own == 1 or own == size for own, size in sizes):
+        check_shape("temperature", temperature, token_shape, "or 1 in place of any size")
+    check_constant("temperature", temperature)
+
+
+def check_support(support: Tensor, token_shape: torch.Size, device: torch.device) -> None:
+    check_tensor("support", support, SUPPORT_DTYPES, device)
+    if support.dim() != len(token_shape) + 1 or support.shape[:-1] != token_shape:
+        raise ValueError(f"support must have shape {[*token_shape, 'S']}, padded with -1, got {list(support.shape)}")
+
+
+def shifted(given: Given, token_shape: torch.Size, count: int, ignore_index: int) -> Given:
+    """For next-token prediction: position t gets the target of position t + `count`, and the last ones are ignored.
+
+    Positions are the last dimension of the tokens. A target's weight, temperature and support move with it.
+    """
+    if len(token_shape) == 0:
         raise ValueError("shift needs a dimension of positions, got a single token")
 
-    dim, positions = len(shape) - 1, shape[-1]
+    dim, positions = len(token_shape) - 1, token_shape[-1]
     count = min(count, positions)
 
     def moved(tensor: Tensor | None, padding: int) -> Tensor | None:
@@ -114,92 +144,109 @@ def shifted(given: Given, shape: torch.Size, count: int, ignore_index: int) -> G
             return None
         if torch.compiler.is_compiling():  # a size that depends on the count would compile again for some counts
             past_the_end = torch.arange(positions, device=tensor.device) >= positions - count
-            past_the_end = past_the_end[:, None] if tensor.dim() > len(shape) else past_the_end
+            past_the_end = past_the_end[:, None] if tensor.dim() > len(token_shape) else past_the_end
             return tensor.roll(-count, dim).masked_fill(past_the_end, padding)
         rolled = tensor.roll(-count, dim)
         rolled.narrow(dim, positions - count, count).fill_(padding)
         return rolled
 
-    temperature = None if given.temperature is None else given.temperature.expand(shape)
+    temperature = None if given.temperature is None else given.temperature.expand(token_shape)
     return given._replace(
-        target=moved(given.target.long(), ignore_index), token_weight=moved(given.token_weight, 0),
-        temperature=moved(temperature, 1), support=moved(given.support, -1),
-    )  # fmt: skip
+        target=moved(required(given.target).long(), padding=ignore_index),
+        token_weight=moved(given.token_weight, padding=0),
+        temperature=moved(temperature, padding=1),
+        support=moved(given.support, padding=-1),
+    )
 
 
-def flat(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+def flat(tensor: Tensor | None) -> Tensor | None:
+    """A tensor as one contiguous dimension."""
     if tensor is None:
         return None
-    tensor = tensor if tensor.dim() == 1 else tensor.flatten()
-    return (tensor if dtype is None else tensor.detach().to(dtype)).contiguous()
+    return (tensor if tensor.dim() == 1 else tensor.flatten()).contiguous()
 
 
-def labels_and_selected(given: Given, shape: torch.Size, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """Each token's first target as its label, and as its selected all its targets followed by its support."""
-    tokens = math.prod(shape)
-    targets = given.target.long().reshape(tokens, 1 if given.target.dim() == len(shape) else given.target.shape[-1])
+def flat_constant(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """As `flat`, but detached and in `dtype`."""
+    return None if tensor is None else flat(tensor.detach().to(dtype))
+
+
+def labels_and_selected(given: Given, token_shape: torch.Size, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """`Targets.labels` and `Targets.selected`, for a call with several targets a token or with a support.
+
+    A token's label is the first of its targets that is not ignored. Its selected classes are all of its targets and
+    then its support, with -1 in place of an ignored target, a repeat in the support, or an ignored token's support.
+    """
+    target, tokens = required(given.target), math.prod(token_shape)
+    targets = target.long().reshape(tokens, 1 if target.dim() == len(token_shape) else target.shape[-1])
     counted = targets != ignore_index
-    labels = targets.gather(1, counted.to(torch.uint8).argmax(1, keepdim=True))
-    # A target of -1 is out of bounds, and must not pass for padding.
+    first_counted = counted.to(torch.uint8).argmax(1, keepdim=True)
+    labels = targets.gather(1, first_counted)
+    # A target of -1 is out of bounds and must not pass for padding. As -2, `check_values` refuses it.
     selected = torch.where(counted, torch.where(targets == -1, -2, targets), -1)
     if given.support is not None:
         support = given.support.long().reshape(tokens, given.support.shape[-1]).sort(1).values
         repeated = F.pad(support[:, 1:] == support[:, :-1], (1, 0))[:, : support.shape[1]]
         selected = torch.cat([selected, torch.where(repeated | (labels == ignore_index), -1, support)], 1)
-    # `where` and `cat` keep the layout of a transposed target, and the kernels read selected by rows.
+    # `where` and `cat` keep the layout of a transposed target, but the kernels read the selected classes by rows.
     return labels[:, 0].contiguous(), selected.contiguous()
 
 
-def targets_of(given: Given, shape: torch.Size, like: Tensor, ignore_index: int) -> Targets:
-    """Probabilities keep their shape."""
-    target, weight, token_weight, temperature, support, mask, normalizer = given
-    probabilities = selected = None
-    if mask is not None:  # the labels of a divergence without a target only say which tokens count
-        target = torch.where(mask, 0 if target is None else target.long(), ignore_index)
-    elif target is not None and target.is_floating_point():
-        probabilities, target = target, None
-    elif support is not None or (target is not None and target.dim() > len(shape)):
-        target, selected = labels_and_selected(given, shape, ignore_index)
-    if weight is None and token_weight is None and temperature is None and normalizer is None:
-        return Targets(probabilities, flat(target), None, None, None, selected)
-    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
-    if normalizer is not None:
-        normalizer = normalizer.to(like.device, non_blocking=like.is_cuda)
-    temperature = None if temperature is None else temperature.expand(shape)
+def targets_of(given: Given, token_shape: torch.Size, like: Tensor, ignore_index: int) -> Targets:
+    """The checked tensors as the loss takes them: flat and contiguous, except that probabilities keep their shape.
+
+    `like` is the logits or the hidden states. It decides the device, and the dtype of what multiplies them.
+    """
+    labels, probabilities, selected = given.target, None, None
+    if given.mask is not None:  # the labels of a divergence without a target only say which tokens count
+        labels = torch.where(given.mask, 0 if labels is None else labels.long(), ignore_index)
+    elif labels is not None and labels.is_floating_point():
+        labels, probabilities = None, given.target
+    elif given.support is not None or (labels is not None and labels.dim() > len(token_shape)):
+        labels, selected = labels_and_selected(given, token_shape, ignore_index)
+    temperature, normalizer = given.temperature, given.normalizer
+    if given.weight is None and given.token_weight is None and temperature is None and normalizer is None:
+        return Targets(probabilities, flat(labels), selected=selected)  # the usual call, for less host time
+
+    dtype = accumulator_dtype(like)
     return Targets(
-        probabilities,
-        flat(target),
-        flat(weight),
-        flat(token_weight, dtype),
-        flat(temperature, dtype),
-        selected,
-        normalizer,
+        probabilities=probabilities,
+        labels=flat(labels),
+        class_weights=flat(given.weight),
+        token_weights=flat_constant(given.token_weight, dtype),
+        temperatures=None if temperature is None else flat_constant(temperature.expand(token_shape), dtype),
+        selected=selected,
+        normalizer=None if normalizer is None else normalizer.to(like.device, non_blocking=like.is_cuda),
     )
 
 
-def selected_log_probs(scores: Scores, shape: torch.Size, selected: Tensor, given: Given) -> Tensor:
-    """Of the targets among the selected, normalised over the rest of them if those are a support."""
-    count = selected.shape[1] - (0 if given.support is None else given.support.shape[-1])
-    normaliser = scores.centred_lse
-    if count < selected.shape[1]:
-        classes, logits = selected[:, count:], scores.selected_centred[:, count:]
-        inside = classes >= 0
-        has_support = inside.any(1)
-        if given.target.dim() == len(shape):  # a single target joins its support, so that it has a probability
-            is_missing = (classes != selected[:, :1]).all(1, keepdim=True)
-            inside, logits = torch.cat([is_missing, inside], 1), scores.selected_centred
-        # A row without a support is not used. Zeros keep its gradient finite, whatever its logits are.
-        logits = torch.where(has_support[:, None], logits.masked_fill(~inside, -math.inf), 0)
-        normaliser = torch.where(has_support, logits.logsumexp(1), normaliser)
-    log_probs = torch.where(selected[:, :count] >= 0, scores.selected_centred[:, :count] - normaliser[:, None], 0)
-    return log_probs.view(given.target.shape)
+def selected_log_probs(scores: Scores, token_shape: torch.Size, selected: Tensor, given: Given) -> Tensor:
+    """The log-probability of every target, in the target's shape. Under a support, it is normalised over that alone.
+
+    `selected` is from `labels_and_selected`: each token's targets, and then its support.
+    """
+    target, logits, lse = required(given.target), required(scores.selected_centred), required(scores.centred_lse)
+    support_size = 0 if given.support is None else given.support.shape[-1]
+    target_count = selected.shape[1] - support_size
+    if support_size > 0:
+        support, support_logits = selected[:, target_count:], logits[:, target_count:]
+        is_member = support >= 0
+        has_support = is_member.any(1)
+        if target.dim() == len(token_shape):  # a single target joins its support, so that it has a probability
+            target_is_missing = (support != selected[:, :1]).all(1, keepdim=True)
+            is_member, support_logits = torch.cat([target_is_missing, is_member], 1), logits
+        # A token with an empty support keeps the whole softmax. Zeros stop its unused row from giving a NaN gradient.
+        support_logits = torch.where(has_support[:, None], support_logits.masked_fill(~is_member, -math.inf), 0)
+        lse = torch.where(has_support, support_logits.logsumexp(1), lse)
+    log_probs = torch.where(selected[:, :target_count] >= 0, logits[:, :target_count] - lse[:, None], 0)
+    return log_probs.view(target.shape)
 
 
-def shaped(scores: Scores, shape: torch.Size, selected: Tensor | None, given: Given, request: Request) -> Scores:
-    """As the caller gets them."""
-    if selected is None and (len(shape) == 1 or (request.reduced and not request.stats)):
-        return scores
-    log_probs = None if selected is None else selected_log_probs(scores, shape, selected, given)
+def shaped(scores: Scores, token_shape: torch.Size, selected: Tensor | None, given: Given, request: Request) -> Scores:
+    """Flat results as the caller gets them: in the shape of the tokens, and with a log-probability for every target."""
+    if selected is None and (len(token_shape) == 1 or (request.reduced and not request.stats)):
+        return scores  # they have their shapes already
+    log_probs = None if selected is None else selected_log_probs(scores, token_shape, selected, given)
     scores = scores._replace(selected_centred=None, centred_lse=None)
-    scores = Scores(*[each if each is None or each.dim() == 0 else each.view(shape) for each in scores])
+    scores = Scores(*[each if each is None or each.dim() == 0 else each.view(token_shape) for each in scores])
     return scores if selected is None else scores._replace(log_probs=log_probs)

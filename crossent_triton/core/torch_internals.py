@@ -2,19 +2,24 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-# A tensor with one of these keys is not simply the numbers that its memory holds.
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.utils.flop_counter import FlopCounterMode
+
+# A tensor with one of these dispatch keys is not simply the numbers that its memory holds.
 NOT_PLAIN = ("Python", "Negative", "ZeroTensor", "Batched", "FuncTorchBatched", "Functionalize")
+# What `are_plain` has found for each set of keys, by the set's bits.
 plain_key_sets: dict[int, bool] = {}
 
 
 def is_transformed() -> bool:
-    """Inside `torch.func` or forward-mode differentiation. There is no public way to ask."""
+    """Whether we are inside `torch.func` or forward-mode differentiation. There is no public way to ask."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -24,13 +29,17 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def are_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Only the dispatch keys tell of all lazy flags, batching and wrapper subclasses at once."""
+    """Whether each tensor is simply the numbers in its memory, so that a kernel can read them there.
+
+    A lazily negated view, a tensor under `vmap` and a wrapper subclass are not. Only the dispatch keys show them all.
+    """
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:
         if tensor is not None:
             keys = torch._C._dispatch_keys(tensor)
-            if (plain := plain_key_sets.get(keys.raw_repr())) is None:
+            plain = plain_key_sets.get(keys.raw_repr())
+            if plain is None:
                 unusual = tensor.is_meta or any(keys.has(name) for name in NOT_PLAIN)
                 plain = plain_key_sets[keys.raw_repr()] = not unusual
             if not plain:
@@ -38,8 +47,8 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
     return True
 
 
-def is_open(number: float) -> bool:
-    """Whether the compiler is tracing it as a symbol. Only an experimental module can tell."""
+def is_symbolic(number: float) -> bool:
+    """Whether the compiler has left a number symbolic, so that one graph serves every value. No public call says."""
     if not torch.compiler.is_compiling():
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
@@ -48,64 +57,69 @@ def is_open(number: float) -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Checkpointing, for one. Hooks cannot free what is kept on `ctx`, and they switch off version checks."""
+    """Whether hooks handle the tensors that are saved for backward, as under checkpointing or offloading.
+
+    They cannot free what is kept on `ctx`, and they switch off autograd's checks for in-place changes.
+    """
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def version_of(tensor: Tensor) -> int:
-    """To make those checks ourselves."""
+    """The count of in-place changes to a tensor, for making autograd's check where hooks have switched it off."""
     return tensor._version
 
 
-def constant_when_compiling[Function: Callable[..., Any]](function: Function) -> Function:
+def constant_when_compiling[Function: Callable[..., object]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing the compiler, which is slow and imports Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """The only assert for which the host does not wait."""
+    """Assert a one-element `condition`. This is the only assert for which the host does not wait."""
     torch._assert_async(condition, message)
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
-    """PyTorch's own reading of its deprecated arguments, with its own warning."""
+    """The `reduction` that PyTorch's two deprecated arguments stand for, with its own warning."""
     return torch.nn._reduction.legacy_get_string(size_average, reduce)
 
 
-def group_named(name: str) -> Any:
-    """A custom operator can take a process group only by its name."""
+def group_named(name: str) -> "ProcessGroup":
+    """The process group of this name. A custom operator can take a group only by its name."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def scaled_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of fp8 operands, summed in fp32. The public form of this call is not the same in every supported release."""
+    """`a @ b` of fp8 operands, summed in fp32. The public form of this call differs between supported releases."""
     one = a.new_ones((), dtype=torch.float32)
     return torch._scaled_mm(a, b, one, one, out_dtype=dtype, use_fast_accum=False)
 
 
-def flop_counters() -> list[Any]:
-    """The active `FlopCounterMode`s. Registering a formula for all would import Triton, and each has a copy."""
+def flop_counters() -> "list[FlopCounterMode]":
+    """The `FlopCounterMode`s that are active, so that each can be given our operators' formulas.
+
+    Registering a formula globally would import Triton, and miss a counter that has already copied the registry.
+    """
     if torch.compiler.is_compiling() or "torch.utils.flop_counter" not in sys.modules:
         return []
-    counters = [
-        getattr(mode, "counter", None) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    ]
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    counters = [getattr(mode, "counter", None) for mode in modes]
     return [each for each in counters if isinstance(each, torch.utils.flop_counter.FlopCounterMode)]
 
 
-# What `Module.__call__` goes on to: the one place from which a call can be put off together with its hooks.
+# The method to which `Module.__call__` delegates. Replacing it is the only way to defer a call along with its hooks.
 CALL_WITH_HOOKS = "_call_impl"
-# How DataParallel copies a module. There is no hook for it.
+# The method by which DataParallel copies a module. There is no hook for it.
 MAKE_REPLICA = "_replicate_for_data_parallel"
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """Those on its output. PyTorch can register a hook, but not list them."""
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """The hooks on a module's output. PyTorch can register a hook, but not list them."""
     return list(module._forward_hooks.values())
 
 
-def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
     return list(module._forward_pre_hooks.values())
 
 
@@ -118,10 +132,13 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own dictionary, which unlike `setattr` takes something that is no module."""
+    """A module's own dictionary of its children. Unlike `setattr`, it accepts a child that is not a module."""
     return module._modules
 
 
 def is_inside_autograd_function() -> bool:
-    """Its `forward` runs without gradients, as code under `no_grad` does, but also without forward-mode ones."""
+    """Whether the caller is inside the `forward` of an `autograd.Function`.
+
+    Gradients are off there, as under `no_grad`. What tells the two apart is that forward-mode gradients are off too.
+    """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -34,6 +34,12 @@ def scale_of_each_token(softmax_scale: Number, temperatures: Tensor, counted: Te
     return softmax_scale / where_counted(temperatures, counted, when_ignored=1)
 
 
+def total_weight(labels: Tensor, class_weights: Tensor | None, ignore_index: int) -> Tensor:
+    """What PyTorch's "mean" divides by: how many of the int64 `labels` count, or the sum of their class weights."""
+    counted = labels != ignore_index
+    return (counted if class_weights is None else class_weights[labels * counted] * counted).sum()
+
+
 def divisor_of(normalizer: Number, like: Tensor) -> Tensor:
     """A normalizer as a 0-d tensor. Zero counts as infinite, which makes the loss and every gradient zero."""
     divisor = like.new_zeros(()) + normalizer
