@@ -34,7 +34,7 @@ SUMMED_FIELDS = tuple(name for bit, name in enumerate(Statistics._fields) if SUM
 class TokenColumns:
     """What some tokens have one of each, as [tokens, 1] columns, or as numbers where all have the same.
 
-    `rows` picks the tokens out of `batch`. `classes` is how many logits of each are at hand, which may be a part of
+    `rows` says which tokens of `batch`. `classes` is how many logits of each are at hand, which may be a part of
     the vocabulary, or 0 if only the tokens' records are.
     """
 
@@ -208,7 +208,7 @@ def with_divergence_sums(
     student, teacher = log_student.exp_(), log_teacher.exp_()
     p, q = as_p_and_q(student, teacher, features)
     kl_terms = product_or_zero(p, log_ratio)
-    del log_ratio  # one slab less at the peak
+    del log_ratio  # frees a slab before the close sums make theirs
     s = s._replace(
         teacher_max=teacher_max, teacher_sumexp=row_sum(teacher), student_sumexp=row_sum(student), kl=row_sum(kl_terms)
     )
