@@ -16,7 +16,7 @@ from torch import Tensor
 from ..kernels.arguments import Batch, Upstream
 from .call import Call, Side, accumulator_dtype, required
 from .plain.formulas import capped, where_counted
-from .plain.objective import coefficients, softmax_gradient, steepest_slope, times_tanh_slope_, totals_of
+from .plain.objective import coefficients, softcap_backward_, softmax_gradient, steepest_slope, totals_of
 from .plain.statistics import EVERY_ROW, TokenColumns, load_records
 
 
@@ -101,7 +101,7 @@ def gradient_entries(
     through_softmax = softmax_gradient(capped_logits - s.row_max, k, tokens.softmax_scale)
     direct = arriving.values * steepest_slope(tokens.softmax_scale, objective.tanh_scale)
     values = torch.where(is_label, k.at_label, through_softmax + direct)
-    values = times_tanh_slope_(values, capped_logits, objective.tanh_scale)
+    values = softcap_backward_(values, capped_logits, objective.tanh_scale)
     return Entries(arriving.classes, torch.where(is_class, values, 0))
 
 

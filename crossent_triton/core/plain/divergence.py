@@ -97,7 +97,7 @@ def exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return difference, (difference + b_part).neg_().add_(a).add_(b_part.sub_(b))
 
 
-def log_ratio_from_gap(
+def log_ratio_at(
     gap: Tensor, lost: Tensor, teacher: Tensor, s: Statistics, objective: Objective, features: Features
 ) -> Tensor:
     """`r` where the student's capped logit is `gap + lost` above the teacher's, which is `teacher`.
@@ -121,7 +121,7 @@ def exact_log_ratio(pair: Pair, s: Statistics, objective: Objective, features: F
         lost = gap.new_zeros(())
     else:
         gap, lost = exact_difference(pair.student, pair.teacher)
-    return log_ratio_from_gap(gap, lost, pair.teacher, s, objective, features)
+    return log_ratio_at(gap, lost, pair.teacher, s, objective, features)
 
 
 def log_total_ratio(s: Statistics, features: Features) -> Tensor:
@@ -148,7 +148,7 @@ def recentred_close_sums(
     """
     # First take the part as one class, whose `r` is that of the part's own two maxima.
     gap, lost = exact_difference(part.row_max, part.teacher_max)
-    r = log_ratio_from_gap(gap, lost, part.teacher_max, moved, objective, features)
+    r = log_ratio_at(gap, lost, part.teacher_max, moved, objective, features)
     total_p, total_q = as_p_and_q(moved.student_sumexp, moved.teacher_sumexp, features)
     excess, close_kl = close_terms(total_p, total_q, r, moved.kl)
     # Where that took the series, it lacks how the sides differ within the part.
@@ -176,7 +176,7 @@ def log_probabilities(pair: Pair, s: Statistics, objective: Objective) -> tuple[
     )
 
 
-def exact_where_close(otherwise: Tensor, pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
+def refined_log_ratio(otherwise: Tensor, pair: Pair, s: Statistics, objective: Objective, features: Features) -> Tensor:
     """`log(q / p)` of the normalised sides, where it is small and its row is close. Elsewhere, `otherwise`."""
     if not may_be_close(s, features):
         return otherwise
@@ -211,7 +211,7 @@ class Mixture:
         self.needs_care = rough_divergence < CAREFUL_MIXTURE
         self.r: Tensor | None = None  # log(student / teacher), unless no row needs care
         if may_hold_for_a_row(self.needs_care):
-            self.r = exact_where_close(self.log_student - self.log_teacher, pair, s, objective, features)
+            self.r = refined_log_ratio(self.log_student - self.log_teacher, pair, s, objective, features)
 
     def log_over_student(self) -> Tensor:
         """`log(mixture / student)` of every class."""
@@ -296,7 +296,7 @@ def forward_kl_gradient(pair: Pair, s: Statistics, objective: Objective, feature
     usual = log_student.exp_().sub_(teacher)
     if not may_be_close(s, features):
         return usual
-    r = exact_where_close(teacher.new_full((), math.inf), pair, s, objective, features)
+    r = refined_log_ratio(teacher.new_full((), math.inf), pair, s, objective, features)
     return torch.where(r < math.inf, exp_remainder(r).add_(r).mul_(teacher), usual)
 
 

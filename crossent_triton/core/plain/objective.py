@@ -29,7 +29,7 @@ class RowCoefficients(NamedTuple):
     With `x` the centred logits, `w` the class weights and `q` a target of probabilities:
 
         d loss / d logit_j = exp(softmax_scale * x_j) * (a + b * x_j) + w_j * (c + d * q_j)
-        d loss / d q_j     = w_j * of_log_prob * (softmax_scale * x_j - log_total)
+        d loss / d q_j     = w_j * dlog_prob * (softmax_scale * x_j - log_total)
 
     The first is still to be multiplied by the slope of a softcap's tanh.
     """
@@ -39,7 +39,7 @@ class RowCoefficients(NamedTuple):
     c: Number
     d: Number
     at_label: Tensor  # at a label, the softmax's term and the target's together: apart they would nearly cancel
-    of_log_prob: Number
+    dlog_prob: Number
     log_total: Tensor
     of_divergence: Number | None  # what multiplies `divergence_gradient`
 
@@ -54,7 +54,7 @@ def totals_of(s: Statistics, softmax_scale: Number, features: Features) -> Total
     return Totals(label_exp=label_exp, total=total, log_total=log_total, mean_centred=moment / total)
 
 
-def smoothing_shares(tokens: TokenColumns, objective: Objective) -> tuple[Number, Number]:
+def target_shares(tokens: TokenColumns, objective: Objective) -> tuple[Number, Number]:
     """The probability that label smoothing leaves to the target, and what it gives to every class."""
     if objective.smoothing is None:
         return 1.0, 0.0
@@ -66,7 +66,7 @@ def token_losses(
 ) -> Tensor:
     """Each token's cross-entropy, z-loss and divergence, as far as the call has them, times the token's weight."""
     if features.labels or features.soft:
-        target_share, class_share = smoothing_shares(tokens, objective)
+        target_share, class_share = target_shares(tokens, objective)
         loss = target_share * (s.weighted_mass * log_total - tokens.softmax_scale * s.weighted_sum)
         if objective.smoothing is not None:
             if features.soft:  # a smoothing of 1 leaves nothing of the target, even if its term is infinite
@@ -123,7 +123,7 @@ def steepest_slope(softmax_scale: Number, tanh_scale: Number | None) -> Number:
     return softmax_scale if tanh_scale is None else softmax_scale * tanh_scale
 
 
-def times_tanh_slope_(gradient: Tensor, capped_logits: Tensor, tanh_scale: Number | None) -> Tensor:
+def softcap_backward_(gradient: Tensor, capped_logits: Tensor, tanh_scale: Number | None) -> Tensor:
     """Multiply `gradient` in place by the rest of a softcap's derivative, `1 - tanh ** 2`, if there is a softcap."""
     return gradient if tanh_scale is None else gradient.mul_(capped_logits.square().neg_().add_(1))
 
@@ -146,7 +146,7 @@ def coefficients(
         of_divergence = dloss * steepest_slope(required(objective.student_scale), objective.tanh_scale)
     if objective.target_weight is not None:
         dloss = dloss * objective.target_weight
-    target_share, class_share = smoothing_shares(tokens, objective)
+    target_share, class_share = target_shares(tokens, objective)
 
     # The softmax's coefficient has two parts. `label_coefficient` multiplies `p - onehot`, and the `rest` only `p`.
     label_coefficient = dloss * target_share * s.weighted_mass - arriving(upstream.dlog_probs)
@@ -171,7 +171,7 @@ def coefficients(
         c=-dloss * class_share * slope,
         d=-dloss * target_share * slope,
         at_label=at_label * slope_over_total,
-        of_log_prob=-dloss * target_share,
+        dlog_prob=-dloss * target_share,
         log_total=totals.log_total,
         of_divergence=of_divergence,
     )
@@ -217,7 +217,7 @@ def logits_gradient(
     if features.kl or features.mixture:
         term = divergence_gradient(required(slab.pair), s, objective, features).mul_(required(k.of_divergence))
         gradient = term if gradient is None else gradient.add_(term)
-    gradient = times_tanh_slope_(required(gradient), slab.capped, objective.tanh_scale)
+    gradient = softcap_backward_(required(gradient), slab.capped, objective.tanh_scale)
     # On a CPU the host can see, without waiting, that no row is ignored.
     if tokens.counted is not None and not (gradient.is_cpu and tokens.counted.numpy().all()):
         gradient.masked_fill_(~tokens.counted, 0)
@@ -243,4 +243,4 @@ def write_gradients(
     if gradients.logits is not None:
         write(gradients.logits, logits_gradient(slab, centred, s, k, tokens, objective, features))
     if gradients.probabilities is not None:
-        write(gradients.probabilities, slab.weighted(k.of_log_prob * (tokens.softmax_scale * centred - k.log_total)))
+        write(gradients.probabilities, slab.weighted(k.dlog_prob * (tokens.softmax_scale * centred - k.log_total)))

@@ -1,7 +1,7 @@
 """The sums that describe a row of logits: finding them, storing them as records, and merging those of parts of a row.
 
 `Statistics` says what each sum is. All are of terms in `centred`, the capped logits less their row's maximum. This is
-the plain PyTorch counterpart of `statistics.py` and `gathering.py` in `kernels/maths`.
+the plain PyTorch counterpart of `statistics.py` and `accumulation.py` in `kernels/maths`.
 """
 
 import math
