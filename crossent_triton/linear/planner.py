@@ -164,7 +164,8 @@ def choose(problem: Problem, budget: int | None, strategy: type[Strategy] | None
         fewest = min(each.strategy.matmuls(problem) for each in schedules)
         schedules = [each for each in schedules if each.strategy.matmuls(problem) == fewest]
 
-    seconds = {each: each.strategy.seconds(problem, each) for each in schedules}
+    # Rounded, so that equal times tie whatever the order of their sums, and the smaller schedule wins.
+    seconds = {each: round(each.strategy.seconds(problem, each), 13) for each in schedules}
     slowest = min(seconds.values()) * (TOLERATED_SLOWDOWN if budget is None else 1)
     least = min(sizes[each] for each in schedules if seconds[each] <= slowest)
     most = least + max(SHARE_WORTH_SAVING * least, BYTES_WORTH_SAVING)

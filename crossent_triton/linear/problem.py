@@ -64,9 +64,8 @@ class Problem(NamedTuple):
     widening_block: int = 0  # the side of the blocks in which matmuls are widened to fp32, if any are
     ranks: int = 1
 
-    if TYPE_CHECKING:  # mypy takes a tuple that holds classes to be unhashable
-
-        def __hash__(self) -> int: ...
+    def __hash__(self) -> int:  # spelt out for mypy, which takes a tuple of classes to be unhashable
+        return tuple.__hash__(self)  # type: ignore[arg-type]
 
     @property
     def needs_gradient(self) -> bool:
