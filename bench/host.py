@@ -5,6 +5,7 @@ The head's PyTorch matmuls are skipped too. What other operators remain run on C
 """
 
 import argparse
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -58,8 +59,13 @@ def step_of(loss_of: Callable[[], Tensor], *leaves: Tensor) -> Callable[[], obje
     """Forward and backward for these leaves, or forward alone if there are none."""
     if not leaves:
         return torch.no_grad()(loss_of)
-    upstream = torch.ones_like(loss_of())
-    return lambda: torch.autograd.grad(loss_of(), leaves, upstream)
+    ones = functools.cache(torch.ones)
+
+    def step() -> object:
+        loss = loss_of()
+        return torch.autograd.grad(loss, leaves, ones(loss.shape, dtype=loss.dtype))
+
+    return step
 
 
 def steps() -> dict[str, Callable[[], object]]:
@@ -102,14 +108,16 @@ def microseconds(step: Callable[[], object], runs: int, steps_a_run: int) -> flo
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
     parser.add_argument("--runs", type=int, default=300, help="of 10 steps each")
-    runs = parser.parse_args(argv).runs
+    parser.add_argument("--only", default="", metavar="TEXT", help="the steps with this in their name")
+    arguments = parser.parse_args(argv)
     use_idle_driver()
     torch.set_num_threads(1)
     # A CPU's bf16 matmuls all go through this function.
     with mock.patch("crossent_triton.linear.matmul.matmul_in_fp32_blocks", lambda *operands: None):
         print("| Step | Host time, µs |\n|---|---|")
         for name, step in steps().items():
-            print(f"| {name} | {microseconds(step, runs, 10):.0f} |", flush=True)
+            if arguments.only in name:
+                print(f"| {name} | {microseconds(step, arguments.runs, 10):.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,9 @@ def plan_for(
     if strategy is not None and not strategy.is_possible(problem):  # it was traced for a route that is not taken
         strategy = GENERAL_STRATEGY
     schedule = planner.choose(problem, budget, strategy)
-    buffers = schedule.backward is not None and buffers_weight_gradient(problem, schedule.backward, tokens.size)
+    buffers = schedule.backward_tile is not None and buffers_weight_gradient(
+        problem, schedule.backward_tile, tokens.size
+    )
     return Plan(schedule, route, place, tokens, buffers, saved_tokens=tokens.size, saved_classes=place.classes)
 
 

@@ -32,8 +32,8 @@ class Problem(NamedTuple):
     all_tokens: int  # with the ignored
     width: int  # of the student's hidden states, plus an adapter's rank
     classes: int
-    route: type[Route]
-    backward: type[DenseBackward]
+    route: type[Route]  # how a tile's logits are made
+    backward: type[DenseBackward]  # how a tile's gradient is multiplied back
     itemsize: int = 2  # of the matmuls' operands
     logits_itemsize: int = 4
     teacher_width: int = 0
@@ -91,8 +91,8 @@ class Tile(NamedTuple):
 
 class Schedule(NamedTuple):
     strategy: type[Strategy]
-    forward: Tile
-    backward: Tile | None  # None if backward will make no tile
+    forward_tile: Tile
+    backward_tile: Tile | None  # None if backward will make no tile
     casts_once: bool = False  # cast the whole head, instead of a slice at a time for every chunk of tokens
 
 

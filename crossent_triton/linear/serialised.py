@@ -44,12 +44,12 @@ def bits_of(needs: tuple[str, ...]) -> int:
 
 def serialised(plan: Plan, call: Call[Head]) -> tuple[Tensor, Tensor]:
     """The plan's numbers, and the indices of its tokens, padded with zeros to one for each of the call's."""
-    schedule, tokens, backward = plan.schedule, plan.tokens, plan.schedule.backward or Tile(0, 0)
+    schedule, tokens, backward = plan.schedule, plan.tokens, plan.schedule.backward_tile or Tile(0, 0)
     numbers = PlanNumbers(
         strategy=STRATEGIES.index(schedule.strategy),
         route=ROUTES.index(plan.route),
-        forward_rows=schedule.forward.rows,
-        forward_columns=schedule.forward.columns,
+        forward_rows=schedule.forward_tile.rows,
+        forward_columns=schedule.forward_tile.columns,
         backward_rows=backward.rows,
         backward_columns=backward.columns,
         casts_once=schedule.casts_once,
@@ -78,8 +78,8 @@ def deserialised(numbers: Tensor, indices: Tensor, call: Call[Head]) -> tuple[Pl
     given = PlanNumbers(*numbers.numpy().tolist())
     schedule = Schedule(
         strategy=STRATEGIES[given.strategy],
-        forward=Tile(given.forward_rows, given.forward_columns),
-        backward=Tile(given.backward_rows, given.backward_columns) if given.backward_rows else None,
+        forward_tile=Tile(given.forward_rows, given.forward_columns),
+        backward_tile=Tile(given.backward_rows, given.backward_columns) if given.backward_rows else None,
         casts_once=bool(given.casts_once),
     )
     takes_all = given.tokens == len(indices)

@@ -82,7 +82,11 @@ def test_budgets_are_held_and_more_is_never_slower(head, route):
 @each_head
 def test_128_megabytes_give_few_large_tiles(head):
     plan = choose(problem(8192, head), 128 * 10**6)
-    assert plan.backward.rows == 8192 and plan.backward.columns >= 7000 and ceil_div(8192, plan.forward.rows) <= 4
+    assert (
+        plan.backward_tile.rows == 8192
+        and plan.backward_tile.columns >= 7000
+        and ceil_div(8192, plan.forward_tile.rows) <= 4
+    )
 
 
 def test_every_strategy_wins_somewhere_and_so_does_casting_once():
@@ -104,6 +108,6 @@ def test_the_error_gives_the_exact_minimum(route):
     with pytest.raises(ValueError, match="at least") as error:
         choose(sized, 1000)
     least = int(re.search(r"at least (\d+)", str(error.value))[1])
-    assert choose(sized, least).backward == (64, 64)
+    assert choose(sized, least).backward_tile == (64, 64)
     with pytest.raises(ValueError, match=str(least)):
         choose(sized, least - 1)

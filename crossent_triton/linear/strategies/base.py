@@ -83,7 +83,7 @@ class Strategy(Step[Head]):
                     each[count:] = 0
         own = self.new_own_tensors(call, plan.route, plan.saved_tokens, plan.saved_classes)
         results = new_results(call.student.hidden, count, call.request, share=call.normalizer is None)
-        return plan.route(Tiles(call, plan, plan.schedule.forward)), Saved(None, found, own), results
+        return plan.route(Tiles(call, plan, plan.schedule.forward_tile)), Saved(None, found, own), results
 
     def finish_forward(self, tiles: Tiles, saved: Saved, results: PerToken) -> tuple[Scores, Tensors]:
         """Reduce the loss, and put the ignored tokens back among the results."""

@@ -125,7 +125,7 @@ class GradientInForward(Strategy):
     @classmethod
     def seconds(cls, problem: Problem, schedule: Schedule) -> float:
         """Backward is taken to find what forward prepared for."""
-        visit, casts_once = problem.route.forward_visit(problem, schedule.forward), schedule.casts_once
-        each = problem.route.statistics_and_gradient_seconds(problem, schedule.forward, casts_once)
+        visit, casts_once = problem.route.forward_visit(problem, schedule.forward_tile), schedule.casts_once
+        each = problem.route.statistics_and_gradient_seconds(problem, schedule.forward_tile, casts_once)
         each += problem.backward.seconds(problem, visit, casts_once, into_buffer=True)
         return costs.pass_seconds(problem, visit, each, casts_once, into_buffer=True)

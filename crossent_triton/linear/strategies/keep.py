@@ -79,7 +79,7 @@ class Keep(Strategy):
 
     @classmethod
     def seconds(cls, problem: Problem, schedule: Schedule) -> float:
-        route, tile, casts_once = problem.route, schedule.forward, schedule.casts_once
+        route, tile, casts_once = problem.route, schedule.forward_tile, schedule.casts_once
         each = route.statistics_seconds(problem, tile, casts_once, stores=True)
         forward = costs.pass_seconds(problem, route.forward_visit(problem, tile), each, casts_once, into_buffer=False)
         return forward + tiled_backward_seconds(problem, schedule, from_stored=True)

@@ -34,7 +34,7 @@ def tiled_backward(
     if plan.tokens.size == 0:
         return zero_gradients(call)
     out = gradients_to_fill(call, plan.place.classes)
-    tiles = Tiles(call, plan, required(plan.schedule.backward))
+    tiles = Tiles(call, plan, required(plan.schedule.backward_tile))
     maker = TileGradients(route_back(plan, dscores)(tiles), saved, dscores, stored, out.probabilities)
     backward, scale = backward_for(call.request)(tiles), maker.undo_rescaling
 
@@ -126,7 +126,7 @@ def tiled_backward_bytes(problem: Problem, tile: Tile, from_stored: bool) -> int
 
 
 def tiled_backward_seconds(problem: Problem, schedule: Schedule, from_stored: bool) -> float:
-    tile, casts_once = schedule.backward, schedule.casts_once
+    tile, casts_once = schedule.backward_tile, schedule.casts_once
     if tile is None:
         return 0
     into_buffer = buffers_weight_gradient(problem, tile, problem.tokens)
