@@ -29,8 +29,8 @@ class Features(Constant):
     polled: int  # those of them that the gradient needs, for which a program waits at the board
     recorded: int  # what the record of a finished row holds
     # The size of a record of `partial` and of `recorded`, in 64-bit words. Each word is a pair of fields.
-    gathered_pairs: int
-    recorded_pairs: int
+    partial_words: int
+    recorded_words: int
 
 
 def bits(**wanted: object) -> int:
@@ -38,7 +38,7 @@ def bits(**wanted: object) -> int:
     return sum(1 << Statistics._fields.index(name) for name, on in wanted.items() if on)
 
 
-def pair_starts(fields: int) -> list[int]:
+def word_starts(fields: int) -> list[int]:
     """The index of the first field in each word of a record of the set `fields`.
 
     Fields 0 and 1 share a word, as do 2 and 3, and so on. A record has each word of which either field is in the set.
@@ -93,7 +93,7 @@ def features_of(
         mean_logit=mean_logit, sumsq=sumsq, teacher=kl or mixture, kl=kl, reverse=divergence == "reverse",
         mixture=mixture, mixing=mixing, partial=partial,
         polled=partial & FOR_THE_GRADIENT & ~bits(class_mass=not weighted), recorded=recorded,
-        gathered_pairs=len(pair_starts(partial)), recorded_pairs=len(pair_starts(recorded)),
+        partial_words=len(word_starts(partial)), recorded_words=len(word_starts(recorded)),
     )  # fmt: skip
 
 

@@ -49,7 +49,7 @@ def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, 
     token, part = load_token(index, tokens, classes, batch, objective), tl.arange(0, TILING.parts)[None, :]
     at = index.to(tl.int64) * token_stride + part.to(tl.int64) * part_stride
     exists = token.counted & (part < part_count)
-    record = record_at(parts, at, FEATURES.gathered_pairs if PARTIAL else FEATURES.recorded_pairs)
+    record = record_at(parts, at, FEATURES.partial_words if PARTIAL else FEATURES.recorded_words)
     part_stats = unpacked(load_words(record, exists, STORED, MERGED), exists, MERGED)
     stats = merged(part_stats, token.softmax_scale, objective, 1, MERGED, FEATURES)
     if ONE_MAX:  # nothing was rescaled, so the sum can be taken in a fixed order
@@ -61,7 +61,7 @@ def finish_rows(parts, token_stride, part_count, part_stride, batch, objective, 
         stats = with_label(stats, load_label(batch, layout, row, token, FEATURES), token, objective, FEATURES)
         stats = with_exact_argmax(stats, batch, layout, row, token, classes, TILING.vector, FEATURES)
     if records is not None:
-        store_record(record_at(records, index, FEATURES.recorded_pairs), stats, token.present, FEATURES.recorded)
+        store_record(record_at(records, index, FEATURES.recorded_words), stats, token.present, FEATURES.recorded)
     losses = tl.zeros_like(stats.row_max)
     if TILING.spans_vocabulary:
         values = results_of(stats, token, objective, TILING.warps, FEATURES)

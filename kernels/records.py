@@ -97,7 +97,7 @@ def load_record(records, token, FEATURES: tl.constexpr):
 
     A token that is not counted gets an infinite `row_max`, from which even a capped logit's exponential is zero.
     """
-    record = record_at(records, token.index, FEATURES.recorded_pairs)
+    record = record_at(records, token.index, FEATURES.recorded_words)
     words = load_words(record, token.counted, FEATURES.recorded, FEATURES.recorded)
     stats = unpacked(words, token.counted, FEATURES.recorded)
     return replaced(stats, "row_max", tl.where(token.counted, stats.row_max, INF))

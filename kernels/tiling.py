@@ -217,7 +217,7 @@ def interpreter_tiling(
 
 
 @functools.cache
-def merging_shape(parts: int, vector: int, spans_vocabulary: bool, records: int) -> MergeTiling:
+def merge_tiling(parts: int, vector: int, spans_vocabulary: bool, records: int) -> MergeTiling:
     """The tiling for merging `parts` records a token, with about `records` of them in each program."""
     width = ceil_power_of_2(parts)
     tokens, warps = max(records // width, 1), min(max(width // 256, 4), 16)

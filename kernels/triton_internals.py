@@ -32,7 +32,7 @@ def machine_of(device: torch.device) -> Machine:
     return Machine(target.arch, target.warp_size, multiprocessors, l2_bytes)
 
 
-def register_limit(device: torch.device, registers: int | None) -> dict[str, int]:
+def register_limit(device: torch.device, registers: int | None) -> dict[str, Any]:
     """As an option of a `Launcher`. Only NVIDIA's compiler takes one."""
     return {"maxnreg": registers} if registers is not None and isinstance(machine_of(device).arch, int) else {}
 

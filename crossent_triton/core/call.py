@@ -186,7 +186,7 @@ def new_records(like: Tensor, features: Features, *tokens: int) -> Tensor:
     They are stored as integers, which a saved-tensor hook that stores half precision leaves alone.
     """
     dtype = torch.int64 if like.dtype == torch.float64 else torch.int32
-    return like.new_empty((*tokens, 2 * features.recorded_pairs), dtype=dtype)
+    return like.new_empty((*tokens, 2 * features.recorded_words), dtype=dtype)
 
 
 def scores_of(results: PerToken, reduced_loss: Tensor | None) -> Scores:

@@ -284,7 +284,7 @@ cached_check_options = functools.lru_cache(maxsize=256, typed=True)(check_option
 IMMUTABLE = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 
-def settings_of(options: dict[str, object]) -> tuple[Objective, Request]:
+def cached_options(options: dict[str, object]) -> tuple[Objective, Request]:
     """`check_options`, cached where that is safe. Uncached, it takes as long as all the rest of a small call."""
     if not torch.compiler.is_compiling() and IMMUTABLE.issuperset(map(type, options.values())):
         return cached_check_options(**options)

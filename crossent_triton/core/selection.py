@@ -34,7 +34,7 @@ def columns_of(classes: Tensor, first_class: Tensor | int | None, width: int) ->
     return torch.where(inside, columns, 0), inside
 
 
-def gathered(logits: Tensor, classes: Tensor, first_class: Tensor | int | None) -> Tensor:
+def logits_of(logits: Tensor, classes: Tensor, first_class: Tensor | int | None) -> Tensor:
     """The logits of `classes`. One that is not among these logits gets zero, so that tiles and ranks can be summed."""
     dtype = accumulator_dtype(logits)
     if logits.shape[-1] == 0:
@@ -44,7 +44,9 @@ def gathered(logits: Tensor, classes: Tensor, first_class: Tensor | int | None) 
     return torch.where(inside, values.to(dtype), 0)
 
 
-def scaled(logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call[Side]) -> tuple[Tensor, Tensor]:
+def centred_scores(
+    logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call[Side]
+) -> tuple[Tensor, Tensor]:
     """The `selected_centred` and `centred_lse` of `Scores`, from the `gathered` logits and whole rows' records."""
     objective, features = call.objective, call.features
     s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)

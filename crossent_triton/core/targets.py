@@ -1,7 +1,8 @@
 """The tensors that logits are scored against, on their way from the caller to the loss, and the results on theirs back.
 
-An entry point collects them as `Given`, checks them with `check_given`, flattens them with `targets_of`, and gives the
-results the caller's shapes with `shaped`. Throughout, `token_shape` is the shape of the logits without their classes.
+An entry point collects them as `Given`, checks them with `check_given_tensors`, flattens them with `targets_of`, and
+gives the results the caller's shapes with `shaped`. Throughout, `token_shape` is the shape of the logits without their
+classes.
 """
 
 import math
@@ -24,7 +25,7 @@ SUPPORT_DTYPES = (torch.int64, torch.int32)  # signed, because its padding is -1
 class Given(NamedTuple):
     """The public arguments of these names, where they are tensors. Any dimension of classes is the last.
 
-    Until `check_given` has passed, a field holds whatever the caller gave.
+    Until `check_given_tensors` has passed, a field holds whatever the caller gave.
     """
 
     target: Tensor | None = None  # a class index for each token, several of them, or a probability for each class
@@ -79,7 +80,7 @@ def check_target(target: Tensor, token_shape: torch.Size, classes: int, objectiv
         check_shape("target", target, token_shape, "one class index a token")
 
 
-def check_given(
+def check_given_tensors(
     given: Given, token_shape: torch.Size, classes: int, device: torch.device, objective: Objective, request: Request
 ) -> None:
     """Refuse a tensor of the wrong type, shape or device, or one that expects a gradient and would get none.

@@ -5,8 +5,8 @@ from torch import Tensor
 from ..core import checks
 from ..core.call import Call, Scores
 from ..core.layout import as_rows
-from ..core.options import Request, settings_of
-from ..core.targets import PER_TOKEN, Given, check_given, shaped, shifted, targets_of, with_tensor_options
+from ..core.options import Request, cached_options
+from ..core.targets import PER_TOKEN, Given, check_given_tensors, shaped, shifted, targets_of, with_tensor_options
 from ..kernels.arguments import Objective
 from ..parallel import dtensor, shards
 from .backward import backward_for
@@ -54,14 +54,14 @@ def checked(
     if "reduction" in options and options["reduction"] is None:
         del options["reduction"]
         options["statistics_only"] = True
-    objective, request = settings_of(options)
+    objective, request = cached_options(options)
 
     check_head(head)
     if teacher is not None:
         check_teacher(teacher, head, request)
     request, token_shape, device = with_dtypes(request, head, teacher), head.hidden.shape[:-1], head.hidden.device
     backward_for(request).check(request, device)
-    check_given(given, token_shape, class_count(head, request), device, objective, request)
+    check_given_tensors(given, token_shape, class_count(head, request), device, objective, request)
     if given.weight is not None:
         checks.check_constant("weight", given.weight)
     if request.shift:

@@ -12,7 +12,7 @@ from ..core.backend import kernels, uses_kernels
 from ..core.call import Call, Scores, Targets, Tensors, accumulator_dtype, required
 from ..core.definition import Definition, Step, Traced
 from ..core.operators import Operator
-from ..core.options import settings_of
+from ..core.options import cached_options
 from ..core.saving import savable
 from ..core.torch_internals import legacy_reduction
 from ..kernels.arguments import Broadcast, Gradients, Total, Upstream, Verify
@@ -41,7 +41,7 @@ def binary_cross_entropy_with_logits(
     """`torch.nn.functional.binary_cross_entropy_with_logits`, with the values and gradients of `input.float()`."""
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
-    objective, request = settings_of({"reduction": reduction})
+    objective, request = cached_options({"reduction": reduction})
     checks.check_tensor("input", input, checks.FLOAT_DTYPES)
     checks.check_tensor("target", target, checks.FLOAT_DTYPES, input.device)
     checks.check_shape("target", target, input.shape, "that of the input")

@@ -7,8 +7,8 @@ from ..core import checks
 from ..core.backend import uses_kernels
 from ..core.call import Call, Logits, Scores
 from ..core.layout import as_rows, with_adjacent_classes
-from ..core.options import Request, settings_of
-from ..core.targets import Given, check_given, shaped, targets_of, with_tensor_options
+from ..core.options import Request, cached_options
+from ..core.targets import Given, check_given_tensors, shaped, targets_of, with_tensor_options
 from ..parallel import dtensor, shards
 from . import composite
 from .operator import OPERATOR
@@ -53,9 +53,9 @@ def score(
     """`name` is what errors call the logits, `class_dim` is 1 or -1, and `options` are the public keywords."""
     try:
         given = with_tensor_options(given, options)
-        objective, request = settings_of(options)
+        objective, request = cached_options(options)
         logits, given = classes_last(name, logits, teacher, given, class_dim)
-        check_given(given, logits.shape[:-1], logits.shape[-1], logits.device, objective, request)
+        check_given_tensors(given, logits.shape[:-1], logits.shape[-1], logits.device, objective, request)
     except shards.ERRORS as error:
         shards.refuse(error, options.get("process_group"), logits)
     split = None

@@ -77,9 +77,9 @@ class TwoStep(Step[Logits]):
 
         scores, selected_logits = scores_of(results, total.loss), None
         if targets.selected is not None:
-            selected_logits = selection.gathered(logits, targets.selected, first_class)
+            selected_logits = selection.logits_of(logits, targets.selected, first_class)
             shards.all_reduce(selected_logits, group)
-            centred, lse = selection.scaled(
+            centred, lse = selection.centred_scores(
                 selected_logits, targets.selected, required(records), batch_of(targets, None, None), call
             )
             scores = scores._replace(selected_centred=centred, centred_lse=lse)

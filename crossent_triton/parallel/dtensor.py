@@ -16,7 +16,7 @@ from torch import Tensor
 from ..core.call import Scores, required
 from ..core.checks import check_values, require
 from ..core.options import Request
-from ..core.plain import divisor_of
+from ..core.plain.formulas import divisor_of, total_weight
 from ..core.targets import PER_TOKEN, Given, targets_of
 from ..core.torch_internals import is_plain_eager
 from ..kernels.arguments import Objective
@@ -122,8 +122,8 @@ def global_denominator(split: Split, like: Tensor) -> Tensor | int:
     labels = targets_of(given, split.token_shape, like, objective.ignore_index).labels
     if labels is None:
         return math.prod(split.token_shape)
-    counted = labels.long() != objective.ignore_index
-    return (counted if given.weight is None else given.weight.to(like.dtype)[labels.long() * counted] * counted).sum()
+    class_weights = None if given.weight is None else given.weight.to(like.dtype)
+    return total_weight(labels.long(), class_weights, objective.ignore_index)
 
 
 def check_every_label(split: Split, classes: int, like: Tensor) -> None:

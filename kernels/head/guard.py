@@ -67,7 +67,7 @@ def finish_kernel(after_redo, flagged, parts, batch, objective, records, results
             parts, TILING.part_count, TILING.part_count, 1, batch, objective, None, None, results, layout, tokens,
             None, classes, FEATURES, TILING, ONE_MAX=True,
         )  # fmt: skip
-        record = record_at(records, token.index, FEATURES.recorded_pairs)
+        record = record_at(records, token.index, FEATURES.recorded_words)
         store_record(record, with_ordinary_sums(stats, token, objective, FEATURES), token.present, FEATURES.recorded)
         if after_redo == 0:
             append(flagged, token.index, token.counted & ~(stats.sumexp <= LARGEST_SUMEXP))  # this flags NaN too
@@ -103,7 +103,7 @@ def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, r
         else:
             stored, stats = epilogue(z, bias, first, classes, 0, token, rows, objective, FEATURES)
             part = unsigned(index) * column_tiles + j
-            store_record(record_at(parts, part, FEATURES.gathered_pairs), stats, token.present, FEATURES.partial)
+            store_record(record_at(parts, part, FEATURES.partial_words), stats, token.present, FEATURES.partial)
             if out is not None:
                 inside = token.present & (column[None, :] < classes)
                 tl.store(out + unsigned(index) * out_stride + column[None, :], stored, inside)

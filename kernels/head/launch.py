@@ -69,7 +69,7 @@ class HeadKernels:
 
     def new_partial_records(self) -> Tensor:
         """A record for each token and each tile of classes, for `matmul` to fill in and `finish` to merge."""
-        shape = self.tokens, ceil_div(self.classes, self.tiling.columns), self.features.gathered_pairs
+        shape = self.tokens, ceil_div(self.classes, self.tiling.columns), self.features.partial_words
         return self.hidden.new_empty(shape, dtype=torch.int64)
 
     @staticmethod
@@ -129,7 +129,7 @@ class HeadKernels:
         """
         tokens, tiles_across, hidden = self.tokens, partial.shape[1], self.hidden
         flagged = Flagged(hidden.new_zeros((), dtype=torch.int32), hidden.new_empty(tokens, dtype=torch.int32))
-        block = table.merging_shape(tiles_across, 1, results is not None, MERGED_RECORDS)
+        block = table.merge_tiling(tiles_across, 1, results is not None, MERGED_RECORDS)
         with_label_logits, rows = self.batch._replace(logits=label_logits), EpilogueRows(assumed_max)
         one_wave = min(tiles_across * ceil_div(tokens, GATHERED_ROWS), 2 * machine_of(self.device).multiprocessors)
 

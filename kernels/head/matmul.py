@@ -84,7 +84,7 @@ def one_tile(tile, epilogue_tile, hidden, weight, out, bias, rows, parts, batch,
                 out.store([top, first], side_by_side(side_by_side(done[0], done[1]), side_by_side(done[2], stored)))
     if parts is not None:
         part = token.index.to(tl.int64) * tl.cdiv(classes, TILING.columns) + (offset // TILING.columns + j)
-        store_record_in_halves(record_at(parts, part, FEATURES.gathered_pairs), stats, token.present, FEATURES.partial)
+        store_record_in_halves(record_at(parts, part, FEATURES.partial_words), stats, token.present, FEATURES.partial)
 
 
 @triton.jit(do_not_specialize=["tokens", "classes", "offset", "width"])

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Pair, Statistics
-from .divergence import close_terms, exact_log_ratio, mixture_terms, scale_of_q, sides, usual_gap
+from .divergence import as_p_and_q, close_terms, exact_log_ratio, mixture_terms, scale_of_q, usual_gap
 from .numerics import INF, INTERPRETED, halves_of, maximum_or_nan, number, packed_maximum, packs, widened
 from .statistics import NO_COLUMN, added, recentred, replaced, summed, without_close_sums
 from .transform import capped, capped_in_pairs, exponential, floored
@@ -186,7 +186,7 @@ def divergence_terms(pair, stats, block, objective, FEATURES: tl.constexpr):
     gap = usual_gap(student, teacher, objective, FEATURES)
     student = exponential(student, number(objective.student_scale))
     teacher = exponential(teacher, number(objective.teacher_scale))
-    p, _ = sides(student, teacher, FEATURES)
+    p, _ = as_p_and_q(student, teacher, FEATURES)
     return student, teacher, tl.where(p > 0.0, gap, 0.0)
 
 
@@ -210,7 +210,7 @@ def terms_of(stats, block, token, objective, FEATURES: tl.constexpr):
             terms = replaced(terms, "teacher_to_mixture", tl.where(block.inside, by_column(from_teacher, column), 0.0))
         else:
             student, teacher, gap = divergence_terms(pair, stats, block, objective, FEATURES)
-            p, _ = sides(student, teacher, FEATURES)
+            p, _ = as_p_and_q(student, teacher, FEATURES)
             moment = student * floored(u - stats.row_max, number(objective.student_scale))
             terms = replaced(terms, "student_sumexp", by_column(student, column))
             terms = replaced(terms, "teacher_sumexp", by_column(teacher, column))
@@ -226,7 +226,7 @@ def close_sums(stats, block, objective, FEATURES: tl.constexpr):
     block = in_fp32(block)
     pair = pair_of(capped_block(block.logits, block, objective.tanh_scale, objective.softmax_scale), block, objective)
     student, teacher, gap = divergence_terms(pair, stats, block, objective, FEATURES)
-    p, q = sides(student, teacher, FEATURES)
+    p, q = as_p_and_q(student, teacher, FEATURES)
     r = exact_log_ratio(pair, stats, objective, FEATURES)
     excess, close_kl = close_terms(p, q, r, p * gap * -scale_of_q(objective, FEATURES))
     return tl.sum(excess, 1, keep_dims=True), tl.sum(close_kl, 1, keep_dims=True)

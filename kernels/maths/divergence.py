@@ -41,7 +41,7 @@ LEAST_MIXTURE = tl.constexpr(2.0**-125)
 
 
 @triton.jit
-def sides(student, teacher, FEATURES: tl.constexpr):
+def as_p_and_q(student, teacher, FEATURES: tl.constexpr):
     """A value of each side, ordered as (p, q) of KL(p || q): the teacher's comes first, unless the KL is reversed."""
     if FEATURES.reverse:
         p, q = student, teacher
@@ -57,7 +57,7 @@ def exp_remainder(r):
 
 
 @triton.jit
-def times(p, log_ratio):
+def product_or_zero(p, log_ratio):
     """`p * log_ratio`, but zero where p is zero, even at an infinite ratio."""
     return tl.where(p > 0.0, p * log_ratio, 0.0)
 
@@ -68,7 +68,7 @@ def kl_term(p, q, r):
 
     Over a row of probabilities these add up to KL(p || q). None is negative, so nothing cancels in that sum.
     """
-    return tl.where(tl.abs(r) < SMALL, p * exp_remainder(r), q - p - times(p, r))
+    return tl.where(tl.abs(r) < SMALL, p * exp_remainder(r), q - p - product_or_zero(p, r))
 
 
 @triton.jit
@@ -83,8 +83,8 @@ def usual_gap(student, teacher, objective, FEATURES: tl.constexpr):
 
     The scale is left out so that a logit masked with `finfo.min` does not overflow.
     """
-    p, q = sides(student, teacher, FEATURES)
-    p_scale, q_scale = sides(number(objective.student_scale), number(objective.teacher_scale), FEATURES)
+    p, q = as_p_and_q(student, teacher, FEATURES)
+    p_scale, q_scale = as_p_and_q(number(objective.student_scale), number(objective.teacher_scale), FEATURES)
     return tl.fma(p, -tl.where(p_scale == q_scale, 1.0, p_scale / q_scale), q)
 
 
@@ -96,7 +96,7 @@ def usual_kl(stats, FEATURES: tl.constexpr):
     equals the KL, and like Jensen-Shannon it stays small where one side rules out a class that the other finds
     unlikely.
     """
-    p, q = sides(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
+    p, q = as_p_and_q(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
     if FEATURES.mixture:
         kl = 4.0 - 4.0 * stats.overlap * tl.rsqrt(p * q)
     else:
@@ -131,7 +131,7 @@ def needs_care(stats, objective, FEATURES: tl.constexpr):
 
 
 @triton.jit
-def for_any_row(condition):
+def may_hold_for_a_row(condition):
     """The test for a branch that only rows with `condition` need.
 
     A program with a single row tests it. One with many always takes the branch, which must then select with `tl.where`.
@@ -184,7 +184,7 @@ def exact_log_ratio(pair, stats, objective, FEATURES: tl.constexpr):
 @triton.jit
 def log_total_ratio(stats, FEATURES: tl.constexpr):
     """`log(sum of q / sum of p)`, which keeps its digits near zero by way of `stats.excess`."""
-    p, q = sides(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
+    p, q = as_p_and_q(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
     return log_near_one(q * reciprocal(p), stats.excess * reciprocal(p))
 
 
@@ -203,19 +203,19 @@ def recentred_close_sums(part, moved, p_drop, objective, FEATURES: tl.constexpr)
     """
     gap, lost = exact_difference(part.row_max, part.teacher_max)
     r, shrink = log_ratio_at(gap, lost, part.teacher_max, moved, objective, FEATURES), exp(p_drop)
-    p, q = sides(moved.student_sumexp, moved.teacher_sumexp, FEATURES)
+    p, q = as_p_and_q(moved.student_sumexp, moved.teacher_sumexp, FEATURES)
     excess, close_kl = close_terms(p, q, r, moved.kl)
     # That treats the part as one class, with the ratio of its two maxima. Where it took the series, add what the
     # part's classes differ from that ratio by, which is what its own close sums hold.
     small, own, growth = tl.abs(r) < SMALL, part.excess * shrink, r + exp_remainder(r)
     excess += tl.where(small, own * (1.0 + growth), 0.0)
-    return excess, close_kl + tl.where(small, times(shrink, part.close_kl) + own * growth, 0.0)
+    return excess, close_kl + tl.where(small, product_or_zero(shrink, part.close_kl) + own * growth, 0.0)
 
 
 @triton.jit
 def kl_of(stats, FEATURES: tl.constexpr):
     """A whole row's KL(p || q): from the close sums if the sides are close, and otherwise by the usual formula."""
-    p, _ = sides(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
+    p, _ = as_p_and_q(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
     ratio = log_total_ratio(stats, FEATURES)
     of_totals = tl.where(tl.abs(ratio) < SMALL, exp_remainder(ratio), stats.excess * reciprocal(p) - ratio)
     return tl.where(are_close(stats, FEATURES), stats.close_kl * reciprocal(p) - of_totals, usual_kl(stats, FEATURES))
@@ -236,7 +236,7 @@ def refined_log_ratio(r, pair, stats, objective, FEATURES: tl.constexpr):
 
     Only rows whose sides are close are recomputed. Everywhere else `r` comes back as it was given.
     """
-    if for_any_row(are_close(stats, FEATURES)):
+    if may_hold_for_a_row(are_close(stats, FEATURES)):
         exact = exact_log_ratio(pair, stats, objective, FEATURES) - log_total_ratio(stats, FEATURES)
         r = tl.where(are_close(stats, FEATURES) & (tl.abs(exact) < SMALL), exact, r)
     return r
@@ -274,7 +274,7 @@ def mixture_terms(pair, stats, objective, FEATURES: tl.constexpr):
     from_student, from_teacher = (log2(mixture) - log2_student) * LN_2, (log2(mixture) - log2_teacher) * LN_2
     student_term, teacher_term = -student * from_student, -teacher * from_teacher
     careful = needs_care(stats, objective, FEATURES)
-    if for_any_row(careful):
+    if may_hold_for_a_row(careful):
         r = refined_log_ratio((log2_student - log2_teacher) * LN_2, pair, stats, objective, FEATURES)
         exact_student, exact_teacher = careful_mixture_ratios(r, objective)
         from_student = tl.where(careful, exact_student, from_student)
@@ -325,7 +325,7 @@ def divergence_gradient(pair, stats, objective, FEATURES: tl.constexpr):
         softmax_scale, over_total = scale_of_q(objective, FEATURES), reciprocal(stats.student_sumexp)
         gap = usual_gap(pair.student - stats.row_max, pair.teacher - stats.teacher_max, objective, FEATURES)
         above_mean = tl.fma(gap, -softmax_scale, -stats.kl * over_total)
-        if for_any_row(are_close(stats, FEATURES)):
+        if may_hold_for_a_row(are_close(stats, FEATURES)):
             r, mean = exact_log_ratio(pair, stats, objective, FEATURES), close_reverse_kl(stats) * over_total
             above_mean = tl.where(
                 are_close(stats, FEATURES), -tl.where(tl.abs(r) < SMALL, r, gap * softmax_scale) - mean, above_mean
@@ -334,7 +334,7 @@ def divergence_gradient(pair, stats, objective, FEATURES: tl.constexpr):
     else:
         of_teacher = tl.exp2(log2_teacher)
         gradient = of_student - of_teacher
-        if for_any_row(are_close(stats, FEATURES)):
+        if may_hold_for_a_row(are_close(stats, FEATURES)):
             # Infinity marks the classes that were not recomputed, which keep the plain difference.
             r = refined_log_ratio(tl.full(pair.student.shape, INF, tl.float32), pair, stats, objective, FEATURES)
             gradient = tl.where(r < INF, of_teacher * (r + exp_remainder(r)), gradient)

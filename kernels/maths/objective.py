@@ -47,7 +47,7 @@ class Coefficients(NamedTuple):
 
 
 @triton.jit
-def totals(stats, token, FEATURES: tl.constexpr):
+def totals_of(stats, token, FEATURES: tl.constexpr):
     """The softmax's sums over the whole row, with the label's term, which `stats` keeps apart, put back.
 
     Returns the label's exponential, the sum of all exponentials, its logarithm, and the mean of `u - row_max` under the
@@ -77,7 +77,7 @@ def results_of(stats, token, objective, WARPS: tl.constexpr, FEATURES: tl.conste
     A token that is not counted gets zeros, and an argmax of -1. A label outside the vocabulary fails a device assert.
     `WARPS` is the kernel's count of warps, which is needed to make only one thread report that.
     """
-    label_exp, _, log_total, mean_centred = totals(stats, token, FEATURES)
+    label_exp, _, log_total, mean_centred = totals_of(stats, token, FEATURES)
     softmax_scale = token.softmax_scale
     lse = softmax_scale * stats.row_max + log_total
     loss, entropy = tl.zeros_like(lse), log_total - softmax_scale * mean_centred
@@ -122,7 +122,7 @@ def coefficients(stats, upstream, token, objective, FEATURES: tl.constexpr):
     `upstream` is as `load_upstream` returns it: values, not pointers, with a reduced loss's gradient already in
     `dloss`.
     """
-    label_exp, total, log_total, mean_centred = totals(stats, token, FEATURES)
+    label_exp, total, log_total, mean_centred = totals_of(stats, token, FEATURES)
     dloss, divergence = upstream.dloss * token.weight, 0.0
     if FEATURES.teacher:
         divergence = dloss * steepest_slope(number(objective.student_scale), objective.tanh_scale)

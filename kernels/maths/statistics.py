@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .. import features
 from ..arguments import Statistics
-from .divergence import are_close, for_any_row, recentred_close_sums, sides, times
+from .divergence import are_close, as_p_and_q, may_hold_for_a_row, product_or_zero, recentred_close_sums
 from .numerics import INF, INTERPRETED, LOWEST, exp, number
 from .transform import capped, exponential
 
@@ -149,9 +149,9 @@ def recentred(stats, row_max, teacher_max, softmax_scale, objective, FEATURES: t
         student_drop = drop * number(objective.student_scale)
         teacher_drop = (stats.teacher_max - teacher_max) * number(objective.teacher_scale)
         moment = stats.moment * exp(student_drop) + stats.student_sumexp * exp(student_drop) * drop
-        p_drop, q_drop = sides(student_drop, teacher_drop, FEATURES)
-        p, _ = sides(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
-        kl = times(exp(p_drop), stats.kl + times(p, p_drop - q_drop))
+        p_drop, q_drop = as_p_and_q(student_drop, teacher_drop, FEATURES)
+        p, _ = as_p_and_q(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
+        kl = product_or_zero(exp(p_drop), stats.kl + product_or_zero(p, p_drop - q_drop))
     moved = Statistics(
         row_max=row_max, sumexp=stats.sumexp * shrink, weighted_mass=stats.weighted_mass, class_mass=stats.class_mass,
         teacher_max=teacher_max, teacher_sumexp=stats.teacher_sumexp * exp(teacher_drop),
@@ -174,7 +174,7 @@ def with_close_sums(stats, excess, close_kl):
 @triton.jit
 def with_rough_close_sums(stats, FEATURES: tl.constexpr):
     """`stats`, with its close sums derived from its other sums. That is accurate enough unless the sides are close."""
-    p, q = sides(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
+    p, q = as_p_and_q(stats.student_sumexp, stats.teacher_sumexp, FEATURES)
     return with_close_sums(stats, q - p, stats.kl + (q - p))
 
 
@@ -207,7 +207,7 @@ def merged_at(parts, row_max, softmax_scale, objective, AXIS: tl.constexpr, CHOS
     total = summed(moved, total, AXIS, without_close_sums(CHOSEN))
     if has(CHOSEN, position("excess")):
         excess, close_kl = total.excess, total.close_kl
-        if for_any_row(are_close(total, FEATURES)):
+        if may_hold_for_a_row(are_close(total, FEATURES)):
             excesses, close_kls = recentred_close_sums(parts, moved, p_drop, objective, FEATURES)
             excess, close_kl = tl.sum(excesses, AXIS, keep_dims=KEEP_DIMS), tl.sum(close_kls, AXIS, keep_dims=KEEP_DIMS)
         total = with_close_sums(total, excess, close_kl)

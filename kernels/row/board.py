@@ -38,7 +38,7 @@ def await_row(board, state, patience, token, objective, FEATURES: tl.constexpr, 
     # word can see different values. So `part` has an entry for each thread, which makes exactly one thread load each
     # word and the flag, and the loop tests only values that were reduced over all threads.
     part = tl.arange(0, TILING.lanes)[:, None]
-    records = record_at(board, token.index * TILING.parts + part, FEATURES.gathered_pairs)
+    records = record_at(board, token.index * TILING.parts + part, FEATURES.partial_words)
     exists = part < TILING.parts
     parts, row_max = poll(records, exists, FEATURES)
     if patience is not None and row_max == INF:

@@ -44,7 +44,10 @@ def sum_losses(launcher: Launcher, total: Total, results: PerToken, count: int, 
 def reduce(total: Total, results: PerToken) -> None:
     """Reduce the tokens' losses in `results` into `total`."""
     assert total.loss is not None and results.loss is not None
-    sum_losses(Launcher(reduce_kernel, total.loss.device, warps=16), total, results, len(results.loss))
+    device = total.loss.device
+    key = "reduce", device, signature(*total, results.loss, results.share)
+    launcher = launchers.get(key) or remember(key, Launcher(reduce_kernel, device, warps=16))
+    sum_losses(launcher, total, results, results.loss.shape[0])
 
 
 def row_pass(
@@ -130,7 +133,7 @@ def speculate(
     shared: tuple[object, ...]  # the arguments that forward's launch and backward's have in common
     if tiling.wide:
         programs, finishing_programs = tokens * tiling.parts, -(-tokens // plan.merge_tiling.tokens)
-        words, lag = programs * features.gathered_pairs, min(plan.lag, programs)
+        words, lag = programs * features.partial_words, min(plan.lag, programs)
         state, board = latest.new_empty(STATE_SIZE + finishing_programs), latest.new_empty(words, dtype=torch.int64)
         speculation = Speculation(state, latest)
         shared = (
@@ -175,7 +178,7 @@ def merge(
     `known` is the merged records of the first.
     """
     count, tokens = parts.shape[:2]
-    tiling = table.merging_shape(table.ceil_power_of_2(count), 1, results is not None, MERGED_RECORDS)
+    tiling = table.merge_tiling(table.ceil_power_of_2(count), 1, results is not None, MERGED_RECORDS)
     programs = table.ceil_div(tokens, tiling.tokens)
     inputs = parts, count, batch._replace(logits=None), objective, known
     outputs = records, results or NO_RESULTS

@@ -79,7 +79,7 @@ def narrow_rows(group, verifying, writing, dreduced, batch, objective, known, re
             stats = with_label(stats, load_label(batch, layout, row, token, FEATURES), token, objective, FEATURES)
             stats = with_exact_argmax(stats, batch, layout, row, token, TILING.classes, 1, FEATURES)
         if records is not None:
-            store_record(record_at(records, index, FEATURES.recorded_pairs), stats, token.present, FEATURES.recorded)
+            store_record(record_at(records, index, FEATURES.recorded_words), stats, token.present, FEATURES.recorded)
         if results.loss is not None or results.log_probs is not None:
             values = results_of(stats, token, objective, TILING.warps, FEATURES)
             # Not when verifying: by backward, the caller owns the results and may have changed them.

@@ -108,7 +108,7 @@ class RowPlan:
             self.rows = Launcher(row_kernel, device, tiling.warps, **limit)
             self.verify = Launcher(verify_kernel, device, tiling.warps)
             self.lag = table.lag_of(tiling, sum(each.itemsize for each in operands), machine_of(device))
-            self.merge_tiling = table.merging_shape(tiling.parts, tiling.vector, True, MERGED_RECORDS)
+            self.merge_tiling = table.merge_tiling(tiling.parts, tiling.vector, True, MERGED_RECORDS)
         else:
             self.rows = Launcher(narrow_kernel, device, tiling.warps, fused=True)
         self.reduce = Launcher(reduce_kernel, device, warps=16)

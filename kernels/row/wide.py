@@ -123,7 +123,7 @@ def statistics_job(flat_part, token, batch, objective, known, board, records, re
         part = flat_part - token.index * TILING.parts
         stats = part_statistics(part, token, row, batch, objective, row_stats, layout, classes, EVICT, FEATURES, TILING)
     if board is not None:
-        store_record(record_at(board, flat_part, FEATURES.gathered_pairs), stats, token.counted, FEATURES.partial)
+        store_record(record_at(board, flat_part, FEATURES.partial_words), stats, token.counted, FEATURES.partial)
     else:
         if FEATURES.mixing:
             stats = overlaid(row_stats, stats, FEATURES.partial)
@@ -131,7 +131,7 @@ def statistics_job(flat_part, token, batch, objective, known, board, records, re
             stats = with_label(stats, label, token, objective, FEATURES)
             stats = with_exact_argmax(stats, batch, layout, row, token, classes, TILING.vector, FEATURES)
         if records is not None:
-            record = record_at(records, token.index, FEATURES.recorded_pairs)
+            record = record_at(records, token.index, FEATURES.recorded_words)
             store_record(record, stats, token.present, FEATURES.recorded)
         if results.loss is not None or results.log_probs is not None:
             values = results_of(stats, token, objective, TILING.warps, FEATURES)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.arguments import Batch, Number, Objective, Pair, Statistics
-from ...kernels.features import SUMS, Features, pair_starts
+from ...kernels.features import SUMS, Features, word_starts
 from ..call import accumulator_dtype, required
 from .divergence import (
     are_close,
@@ -95,7 +95,7 @@ def as_floats(records: Tensor) -> Tensor:
 
 def stored_fields(features: Features) -> list[str]:
     """The fields of `Statistics` that a record holds, in order. The kernels store them in pairs."""
-    return [name for first in pair_starts(features.recorded) for name in Statistics._fields[first : first + 2]]
+    return [name for first in word_starts(features.recorded) for name in Statistics._fields[first : first + 2]]
 
 
 def load_records(records: Tensor, features: Features) -> Statistics:

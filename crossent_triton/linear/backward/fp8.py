@@ -40,7 +40,7 @@ def exact_entries(matrix: Tensor, selected: Tensor | None, first_class: int) -> 
         columns = torch.cat([columns, torch.where(inside, more, -1)], 1)
     columns = columns.sort(1).values
     columns[:, :-1].masked_fill_(columns[:, :-1] == columns[:, 1:], -1)  # each counts once
-    return selection.Entries(columns, selection.gathered(matrix, columns, None))
+    return selection.Entries(columns, selection.logits_of(matrix, columns, None))
 
 
 class Fp8Backward(DenseBackward):

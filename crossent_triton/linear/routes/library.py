@@ -85,7 +85,7 @@ class LibraryRoute(Route):
         """Add the logits of the selected classes that are in this tile to `found`, where they start at zero."""
         if found.selected_logits is not None:
             classes = required(self.tiles.tokens.targets.selected)[chunk.rows]
-            found.selected_logits.add_(selection.gathered(required(batch.logits), classes, batch.first_class))
+            found.selected_logits.add_(selection.logits_of(required(batch.logits), classes, batch.first_class))
 
     def merged_statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken) -> None:
         """Where a tile has only some classes: each gives a record a token, and those are merged."""

@@ -95,7 +95,7 @@ class Strategy(Step[Head]):
         if tokens.targets.selected is not None:
             found, batch = of_rows(saved.found, tiles.all_rows), tiles.batch(tiles.all_rows, tiles.all_columns)
             logits = required(found.selected_logits)
-            centred, lse = selection.scaled(logits, tokens.targets.selected, found.records, batch, call)
+            centred, lse = selection.centred_scores(logits, tokens.targets.selected, found.records, batch, call)
             scores = scores._replace(selected_centred=centred, centred_lse=lse)
         if tokens.indices is not None:
             per_token = {name: each for name, each in scores._asdict().items() if each is not None and each.dim()}
