@@ -231,6 +231,7 @@ def matmul_tiling(hidden: int) -> Matmul:
     return next(tiling for least, tiling in MATMULS.items() if hidden >= least)
 
 
+@functools.cache
 def in_quarters(tiling: Matmul) -> Matmul:
     """`tiling`, with each tile stored in four pieces, for an epilogue that would otherwise spill registers."""
     return Matmul(**{**vars(tiling), "stores": 4})

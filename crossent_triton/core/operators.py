@@ -30,7 +30,8 @@ class Operator[S: Side]:
             return self.definition.composite(call)
         tensors = call.tensors
         differentiable = self.inputs.differentiable(tensors)
-        call = call._replace(needs=self.inputs.needing_gradients(differentiable))
+        needs = self.inputs.needing_gradients(differentiable)
+        call = Call(call.student, call.targets, call.teacher, call.objective, call.request, needs)
         if not is_plain_eager(tensors):
             return self.custom.scores(call)
         step = self.definition.plan(call)

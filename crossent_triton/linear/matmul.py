@@ -1,5 +1,6 @@
 """PyTorch's matmul, made to sum in fp32 and round once on every device and release."""
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -9,25 +10,18 @@ from torch import Tensor
 
 from ..core.layout import spans
 
-# By default cuBLAS may sum the pieces of a split matmul in half precision, and it can be told to sum all of it so.
-LOOSENING_FLAGS = (
-    "allow_bf16_reduced_precision_reduction",
-    "allow_fp16_reduced_precision_reduction",
-    "allow_fp16_accumulation",
-)
-
 
 class StrictSums:
-    """Clears the loosening flags, which are the whole process's, for as long as any thread is inside."""
+    """Clears some flags of `torch.backends.cuda.matmul`, which the process shares, while any thread is inside."""
 
-    def __init__(self) -> None:
-        self.lock, self.threads_inside = threading.Lock(), 0
+    def __init__(self, *flags: str) -> None:
+        self.flags, self.lock, self.threads_inside = flags, threading.Lock(), 0
         self.cleared: list[str] = []
 
     def __enter__(self) -> None:
         with self.lock:
             if self.threads_inside == 0:
-                self.cleared = [name for name in LOOSENING_FLAGS if getattr(torch.backends.cuda.matmul, name)]
+                self.cleared = [name for name in self.flags if getattr(torch.backends.cuda.matmul, name)]
                 for name in self.cleared:
                     setattr(torch.backends.cuda.matmul, name, False)
             self.threads_inside += 1
@@ -40,7 +34,11 @@ class StrictSums:
                     setattr(torch.backends.cuda.matmul, name, True)
 
 
-strict_sums = StrictSums()
+# By default cuBLAS may sum the pieces of a split matmul in half precision, and it can be told to sum all of it so.
+STRICT_SUMS = {
+    torch.bfloat16: StrictSums("allow_bf16_reduced_precision_reduction"),
+    torch.float16: StrictSums("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"),
+}
 
 
 @functools.cache
@@ -71,7 +69,7 @@ def matmul(out: Tensor, a: Tensor, b: Tensor, plus: Tensor | None, block: int) -
     """
     widens = out.dtype != a.dtype
     is_slow = a.is_cpu and a.itemsize < 4  # as half-precision matmuls are on most CPUs
-    with strict_sums:
+    with STRICT_SUMS.get(a.dtype) or contextlib.nullcontext():
         if is_slow or (widens and not has_fp32_result(a.device, a.dtype)):
             matmul_in_fp32_blocks(out, a, b, plus, min(block, widening_block(a.is_cpu)))
         elif widens and plus is None:

@@ -86,6 +86,8 @@ class Operands(NamedTuple):
 
     def for_classes(self, classes: int, casts_once: bool) -> "Operands":
         """Without any rows of padding after the first `classes`. With `casts_once`, the main weight is cast now."""
+        if not casts_once and self.bias is None and classes == self.main.weight.stored.shape[0]:
+            return self
         weight = self.main.weight.without_padding(classes)
         main, adapter = Term(self.main.hidden, weight.cast_whole() if casts_once else weight), self.adapter
         if adapter is not None:

@@ -1,10 +1,9 @@
 """A loss of logits as a differentiable operator, and the choice of how an eager call is computed.
 
-| Step        | Passes over memory | Taken                                                                       |
-|-------------|--------------------|-----------------------------------------------------------------------------|
-| Speculative | 2                  | For a scalar loss of long rows, unsharded, and not in place                 |
-| TwoStep     | 3, or 1 if nothing | Otherwise                                                                   |
-|             | needs a gradient   |                                                                             |
+| Step          | Passes over memory                  | Taken                                                   |
+|---------------|-------------------------------------|---------------------------------------------------------|
+| `Speculative` | 2                                   | For a scalar loss of long rows, unsharded, not in place |
+| `TwoStep`     | 3, or 1 if nothing needs a gradient | Otherwise                                               |
 """
 
 from ..core.backend import uses_kernels
@@ -20,6 +19,7 @@ from .two_step import TRACED, TwoStep
 
 # Shorter rows come by the million, too many for one program to count before the pass.
 SPECULATIVE_CLASSES = 512
+TWO_STEP = TwoStep()
 
 
 def choose_step(call: Call[Logits]) -> Step[Logits]:
@@ -30,7 +30,7 @@ def choose_step(call: Call[Logits]) -> Step[Logits]:
     has_long_rows = logits.shape[-1] > SPECULATIVE_CLASSES and logits.numel() > 0
     if has_long_rows and request.process_group is None and may_speculate(call) and uses_kernels(logits):
         return Speculative(speculate_rows)
-    return TwoStep()
+    return TWO_STEP
 
 
 OPERATOR = Operator(

@@ -28,8 +28,10 @@ def watch_matmuls(monkeypatch, note):
         monkeypatch.setattr(module, name, watched(getattr(module, name)))
 
 
-def flags():
-    return [getattr(torch.backends.cuda.matmul, name) for name in matmul.LOOSENING_FLAGS]
+LOOSENING_FLAGS = {
+    torch.bfloat16: ["allow_bf16_reduced_precision_reduction"],
+    torch.float16: ["allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"],
+}
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -44,16 +46,20 @@ def test_no_matmul_is_asked_for_a_third_dtype(reduction, monkeypatch):
     assert seen and torch.float16 not in seen
 
 
-def test_no_matmul_runs_with_a_flag_that_sums_in_half_precision(monkeypatch, request):
+@pytest.mark.parametrize("dtype", LOOSENING_FLAGS)
+def test_no_matmul_runs_with_a_flag_that_sums_in_half_precision(dtype, monkeypatch, request):
+    def flags():
+        return [getattr(torch.backends.cuda.matmul, name) for name in LOOSENING_FLAGS[dtype]]
+
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
     seen = []
     watch_matmuls(monkeypatch, lambda out: seen.append(flags()))
-    hidden, head, _, target = operands(dtype=torch.float16)
+    hidden, head, _, target = operands(dtype=dtype)
     loss = linear_cross_entropy(leaf(hidden), leaf(head), target)
-    assert flags() == [True] * 3
+    assert all(flags())
     loss.backward()
-    assert len(seen) >= 3 and not any(map(any, seen)) and flags() == [True] * 3
+    assert len(seen) >= 3 and not any(map(any, seen)) and all(flags())
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ...core.options import Request
 from ...core.torch_internals import constant_when_compiling, scaled_matmul
 from ...kernels.arguments import Corrections
 from .. import costs
-from ..matmul import matmul, strict_sums
+from ..matmul import STRICT_SUMS, matmul
 from ..operands import Term
 from ..problem import Problem, Tile, padded
 from .dense import DenseBackward, TileGradient
@@ -126,7 +126,7 @@ class Fp8Backward(DenseBackward):
             product = gradient.new_empty((len(gradient), rounded.shape[1]), dtype=dtype)
             matmul(product, gradient, rounded, None, self.tiles.block)
         else:
-            with strict_sums:
+            with STRICT_SUMS[torch.bfloat16]:
                 product = scaled_matmul(gradient, rounded, dtype)
         return product, unit, centre, operand
 

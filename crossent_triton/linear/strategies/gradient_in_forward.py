@@ -41,7 +41,7 @@ class GradientInForward(Strategy):
     def forward(self, call: Call[Head]) -> tuple[Scores, Tensors]:
         route, saved, results = self.start_forward(call)
         tiles, backward = route.tiles, backward_for(call.request)(route.tiles)
-        _, *buffers = saved.own
+        _, *buffers = saved.own  # the first only gives a traced graph the shape of `assumed`
         assumed, sums = fp16.safe_upstream(call, tiles.tokens), HeadGradients(*buffers)
         # A traced call's buffers also have rows for ignored tokens, and for padding.
         if self.plan.saved_tokens > tiles.tokens.count:
