@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..kernels.arguments import Batch, Normalizer, Objective, PerToken, Total, Upstream
 from ..kernels.features import Features, features_of
+from .layout import token_count
 from .options import Request
 
 Tensors = Sequence[Tensor | None]
@@ -199,6 +200,18 @@ def scores_of(results: PerToken, reduced_loss: Tensor | None) -> Scores:
         mean_logit=results.mean_logit,
         log_sum_sq_probs=results.log_sum_sq_probs,
     )
+
+
+def fake_scores(call: Call[Side], rows: Tensor, for_backward: bool) -> tuple[Scores, Tensor | None]:
+    """Empty results, and any denominator, for the compiler. `rows` are the logits or the hidden states."""
+    tokens, selected, dtype = token_count(rows), call.targets.selected, accumulator_dtype(rows)
+    results = new_results(rows, tokens, call.request)
+    total = new_total(results, call, for_backward)
+    scores = scores_of(results, total.loss)
+    if selected is not None:
+        centred, lse = torch.empty_like(selected, dtype=dtype), rows.new_empty(tokens, dtype=dtype)
+        scores = scores._replace(selected_centred=centred, centred_lse=lse)
+    return scores, total.denominator
 
 
 def upstream_of(dscores: Scores, denominator: Tensor | None, request: Request) -> Upstream:

@@ -40,7 +40,7 @@ class Traced[S: Side](NamedTuple):
     fake_forward: Callable[[Call[S]], tuple[Scores, Tensors]]
     fake_backward: Callable[[Call[S]], Tensors]
     # Turns an eager step and what it saved into that list, for a backward that is traced when forward was not.
-    serialise: Callable[[Step[S], Call[S], Tensors], Tensors]
+    from_eager: Callable[[Step[S], Call[S], Tensors], Tensors]
     # Makes the choices that fix the outputs' shapes, while the call is being traced.
     prepare: Callable[[Call[S]], Call[S]] | None = None
     # For `FlopCounterMode`: those of forward or, if given the results' gradients, those of backward.
@@ -52,7 +52,7 @@ class Definition[S: Side](NamedTuple):
     name: str
     side: type[S]
     differentiable: tuple[str, ...]  # the fields of the student, or of `Targets`, that can get a gradient
-    plan: Callable[[Call[S]], Step[S]]  # for a plain eager call
+    choose_step: Callable[[Call[S]], Step[S]]  # for a plain eager call
     composite: Callable[[Call[S]], Scores]  # the same loss from PyTorch's differentiable operators, or an error
     traced: Traced[S]
     # Whether a sharding wrapper may free the student's tensors after forward, and gather them again elsewhere.

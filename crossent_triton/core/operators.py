@@ -34,7 +34,7 @@ class Operator[S: Side]:
         call = Call(call.student, call.targets, call.teacher, call.objective, call.request, needs)
         if not is_plain_eager(tensors):
             return self.custom.scores(call)
-        step = self.definition.plan(call)
+        step = self.definition.choose_step(call)
         if not call.needs:
             scores, _ = step.forward(call)
             return scores
@@ -72,5 +72,5 @@ class Eager(torch.autograd.Function):
         if not torch.is_grad_enabled() and is_plain_eager(arriving):
             return None, None, None, *step.backward(call, saved, dscores)
         step.release()
-        saved = definition.traced.serialise(step, call, saved)
+        saved = definition.traced.from_eager(step, call, saved)
         return None, None, None, *operator.custom.gradients(call, saved, dscores)

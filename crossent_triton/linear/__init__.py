@@ -10,13 +10,16 @@ A step of `linear_cross_entropy` in bf16 on an H100 goes this way:
 2. `Operator.run`, in `core/operators.py`, sees that PyTorch is in plain eager mode. It has `planning.make_plan` make
    the `Plan`, once: which tokens count, the strategy, the route, and the tiles' sizes.
 3. `Eager.forward`, beside it, is the autograd function. It keeps the strategy, and so the plan, for backward.
-4. The strategy's `forward`, in `strategies/`, loops over chunks of tokens.
+4. The strategy's `forward`, in `strategies/`, loops over chunks of tokens. Up to about 8192 tokens it is `Keep`.
 5. The route's `statistics`, in `routes/`, gets a chunk's statistics from its hidden states and the head.
 6. `HeadKernels.matmul`, in `kernels/head/launch.py`, lays out the arguments of our matmul.
 7. `launch` starts it.
 
-Autograd then calls the same strategy's `backward`. That asks the route for each tile's gradient, and has `backward/`
-multiply it back. Under `torch.compile`, steps 2 and 3 give way to `traced.py`, and the rest is the same.
+Backward goes from `Eager.backward` to the same strategy's `backward`. For `Keep` that is the loop in
+`strategies/tiled_backward.py`: it asks the route's `gradient` for each tile's, has `DenseBackward.multiply` in
+`backward/` multiply it back, and rounds the sums with `strategies/gradients.py`.
+
+Under `torch.compile`, steps 2 and 3 give way to the custom operators of `traced.py`, and the rest is the same.
 
 Each question has one place, where each answer also says what it costs in bytes and seconds:
 
@@ -27,6 +30,6 @@ Each question has one place, where each answer also says what it costs in bytes 
 | How does a slice of the head become an operand?   | `operands.py` | As it is stored, or cast                  |
 | How is a tile's gradient multiplied back?         | `backward/`   | In the operands' dtype, or in fp8         |
 
-`planner.py` adds up those costs for a `Problem`, which is the call's shapes and nothing else, and chooses. `head.py`
-says what tensors a head has, and checks them.
+`planner.py` adds up those costs for a `Problem`, which describes a call without its tensors, and chooses.
+`head.py` says what tensors a head has, and checks them.
 """

@@ -18,32 +18,36 @@ EXPOSED_WHEN_ADDING = 0.5  # the same for a matmul that adds to a large fp32 sum
 def per_call_bytes(problem: Problem, casts_once: bool) -> int:
     """What every strategy holds from forward to the end of backward."""
     gathered_records = problem.ranks if problem.ranks > 1 else 0
-    words = 32  # a token's labels, indices, results and upstream gradients
-    words += 2 * problem.record_words * (1 + gathered_records) + 32 * problem.selected
+    numbers = 32  # a token's labels, indices, results and upstream gradients
+    numbers += 2 * problem.record_fields * (1 + gathered_records) + 32 * problem.selected
     if problem.plain or problem.selected > 0:
-        words += 64  # PyTorch's temporaries
-    cast_head = problem.cast_width * problem.itemsize if casts_once else 0
-    return 8192 + problem.all_tokens * problem.word * words + problem.classes * (problem.class_copy_bytes + cast_head)
+        numbers += 64  # PyTorch's temporaries
+    by_class = problem.class_copy_bytes + (problem.weight_copy.allocated if casts_once else 0)
+    return 8192 + problem.all_tokens * problem.sum_itemsize * numbers + problem.classes * by_class
 
 
 def operand_bytes(problem: Problem, tile: Tile, casts_once: bool) -> int:
     """The copies of a tile's hidden states and of its slice of the head, and the blocks that are widened."""
-    hidden = tile.rows * ((problem.width + problem.teacher_width) * problem.hidden_copy_bytes + 32 * problem.word)
-    head = 0 if casts_once else min(tile.columns, CAST_CLASSES) * problem.cast_width * problem.itemsize
+    hidden = tile.rows * (
+        (problem.hidden_size + problem.teacher_hidden_size) * problem.hidden_copy_bytes + 32 * problem.sum_itemsize
+    )
+    head = 0 if casts_once else min(tile.columns, CAST_CLASSES) * problem.weight_copy.allocated
     block = min(problem.widening_block, max(min(tile), SMALLEST_SIDE))
     return hidden + head + 4 * 4 * block**2  # four blocks of fp32
 
 
 def row_maths_bytes(problem: Problem, tile: Tile) -> int:
     """What a pass over a tile of logits needs beside the tile and its gradient."""
-    rows, columns, word = tile.rows, padded(tile.columns), problem.word
-    records = rows * (columns // 1024 + 18) * problem.record_words * word  # the board, or those waiting to be merged
-    bias = columns * 2 * word
+    rows, columns, itemsize = tile.rows, padded(tile.columns), problem.sum_itemsize
+    records = (
+        rows * (columns // 1024 + 18) * problem.record_fields * itemsize
+    )  # the board, or those waiting to be merged
+    bias = columns * 2 * itemsize
     total = rows * columns * problem.target_copy_bytes + records + bias
     if problem.plain:
-        copies = KL_SLAB_COPIES if problem.teacher_width else SLAB_COPIES
-        copies = MIXTURE_SLAB_COPIES if problem.needs_whole_rows else copies
-        total += copies * word * min(rows * columns, max(SLAB, columns))
+        copies = KL_SLAB_COPIES if problem.teacher_hidden_size else SLAB_COPIES
+        copies = MIXTURE_SLAB_COPIES if problem.mixture else copies
+        total += copies * itemsize * min(rows * columns, max(SLAB, columns))
     return total
 
 
@@ -61,14 +65,14 @@ def matmul_seconds(tile: Tile, depth: int, itemsize: int, moved_bytes: float, ex
 
 def cast_seconds(problem: Problem, classes: int, casts_once: bool) -> float:
     """Of making operands of so many classes, for one tile."""
-    if casts_once or not problem.cast_width:
+    if casts_once or not problem.weight_copy.moved:
         return 0
-    return stream_seconds(classes * problem.cast_width * (4 + problem.itemsize))
+    return stream_seconds(classes * problem.weight_copy.moved)
 
 
 def forward_matmul_seconds(problem: Problem, tile: Tile, casts_once: bool, stored_bytes: int) -> float:
     """Of the matmuls for a tile's logits, the student's and any teacher's, which store so many bytes."""
-    depth = problem.width + problem.teacher_width
+    depth = problem.hidden_size + problem.teacher_hidden_size
     moved = (tile.rows + tile.columns) * depth * problem.itemsize + stored_bytes
     return matmul_seconds(tile, depth, problem.itemsize, moved) + cast_seconds(problem, tile.columns, casts_once)
 
@@ -80,5 +84,5 @@ def pass_seconds(problem: Problem, tile: Tile, seconds_a_tile: float, casts_once
     if casts_once:
         seconds += cast_seconds(problem, problem.classes, casts_once=False)
     if into_buffer:
-        seconds += stream_seconds(problem.classes * problem.trained_width * (4 + problem.itemsize))
+        seconds += stream_seconds(problem.classes * problem.trained_hidden_size * (4 + problem.itemsize))
     return seconds

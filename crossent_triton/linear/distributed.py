@@ -10,7 +10,7 @@ from ..core.options import Request
 from ..core.targets import Given
 from ..kernels.arguments import Objective
 from ..parallel import dtensor, shards
-from .head import BY_TOKEN, Head
+from .head import BY_TOKEN, Head, class_count
 from .tokens import is_capturing
 
 # A CUDA graph cannot read what the other ranks say, so it goes by what they said while it was warmed up.
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 def unsharded_place(call: Call[Head]) -> Place:
-    classes = call.request.vocab_size or call.student.weight.shape[0]
+    classes = class_count(call.student, call.request)
     return Place(first_class=0, classes=classes, vocabulary=classes, widest=classes)
 
 

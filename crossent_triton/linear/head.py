@@ -48,6 +48,15 @@ class HeadGradients(NamedTuple):
 
 PARAMETERS = tuple(name for name in HeadGradients._fields if name in Head._fields and name not in BY_TOKEN)
 
+
+def without_padding(head: Head, classes: int) -> Head:
+    """With only the first `classes` rows of each tensor that has a row for each class."""
+    if head.weight.shape[0] == classes:
+        return head
+    by_class = {name: each for name, each in head._asdict().items() if each is not None and name not in BY_TOKEN}
+    return head._replace(**{name: each[:classes] for name, each in by_class.items()})
+
+
 # What errors call each field: the public argument, where there is one.
 STUDENT_NAMES = {name: name for name in Head._fields} | {
     "hidden": "input",
@@ -78,6 +87,8 @@ def check_head(head: Head, names: dict[str, str] = STUDENT_NAMES, device: torch.
         )
     if head.bias is not None:
         checks.check_shape(names["bias"], head.bias, weight.shape[:1], "one value a class")
+    if (head.adapter_hidden is None) != (head.adapter_weight is None):
+        raise ValueError(f"{names['adapter_hidden']} and {names['adapter_weight']} must be given together")
     if head.adapter_weight is not None:
         rank, adapter_hidden = head.adapter_weight.shape[-1], required(head.adapter_hidden)
         checks.check_shape(names["adapter_weight"], head.adapter_weight, (weight.shape[0], rank), "one row a class")

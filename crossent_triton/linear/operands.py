@@ -1,6 +1,8 @@
-"""How a slice of the head becomes a matmul's operand. No other file knows how a head's matrices are stored.
+"""How a slice of the head becomes a matmul's operand, and what that costs.
 
-A head is never cast whole unless the plan says so: an fp32 head under autocast would need a second copy in bf16.
+The strategies, the routes, the backward matmuls and the planner learn about a head's weights only through `Weight`. So
+a new format, such as a quantised one, takes its tensors and their checks in `head.py`, its keywords in
+`functional.py`, and the methods below.
 """
 
 from typing import NamedTuple
@@ -11,59 +13,82 @@ from torch import Tensor
 from ..core.call import Call, required
 from ..core.layout import sliced
 from .head import Head
+from .problem import CopyCost
 
 
 class Weight(NamedTuple):
-    """A matrix with a row for each class: the head's own, or its adapter's."""
+    """A matrix with a row for each class: the head's own, or its adapter's.
 
-    stored: Tensor
-    dtype: torch.dtype  # in which the matmuls take it
+    It is converted a slice at a time, because an fp32 head under autocast would otherwise need a whole copy in bf16.
+    """
+
+    matrix: Tensor  # as the user holds it
+    operand_dtype: torch.dtype  # in which the matmuls take it
+
+    def operand(self, classes: slice) -> Tensor:
+        """The rows of these classes, in `operand_dtype`."""
+        rows = sliced(self.matrix, classes)
+        return rows.to(self.operand_dtype) if self.needs_cast else rows
+
+    def unrounded(self, classes: slice) -> Tensor:
+        """The same rows as floats of any precision, for the fp8 backward, which does its own rounding.
+
+        It may be asked for every class at once, and a budget has room for one copy of them in half precision.
+        """
+        return sliced(self.matrix, classes) if self.is_floats else self.operand(classes)
+
+    def cast_whole(self) -> "Weight":
+        """A copy whose slices are operands as they are."""
+        if not self.needs_copy:
+            return self
+        whole = self.operand(slice(0, self.matrix.shape[0]))
+        return Weight(whole if self.needs_cast else whole.clone(), self.operand_dtype)
+
+    def for_kernels(self) -> Tensor | None:
+        """The matrix for the kernels that gather a few of its rows themselves, or None if they cannot read it."""
+        class_stride, stride = self.matrix.stride()
+        is_aligned = class_stride % 8 == 0 and self.matrix.data_ptr() % 16 == 0
+        has_rows = self.matrix.shape[0] > 0 and stride == 1 and class_stride > 0
+        return self.matrix if self.is_floats and has_rows and is_aligned else None
 
     @property
-    def width(self) -> int:
-        return self.stored.shape[1]
+    def is_floats(self) -> bool:
+        """Whether `matrix` holds the weights themselves. If not, the call takes the library route."""
+        return self.matrix.dtype.is_floating_point
+
+    @property
+    def hidden_size(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return self.matrix.dtype
 
     @property
     def needs_cast(self) -> bool:
-        """Whether making an operand allocates. It depends on dtypes alone, so it is known while tracing."""
-        return self.stored.dtype != self.dtype
+        """Whether `operand` allocates. It depends on dtypes alone, so it is known while tracing."""
+        return self.matrix.dtype != self.operand_dtype
 
     @property
     def needs_copy(self) -> bool:
         """As `needs_cast`, but also true of strides that PyTorch's matmul would copy: it reads by rows or columns."""
         if self.needs_cast:
             return True
-        if self.stored.is_contiguous():
+        if self.matrix.is_contiguous():
             return False
-        (classes, width), (class_stride, stride) = self.stored.shape, self.stored.stride()
-        return not ((stride == 1 and class_stride >= width) or (class_stride == 1 and stride >= classes))
+        (classes, size), (class_stride, stride) = self.matrix.shape, self.matrix.stride()
+        return not ((stride == 1 and class_stride >= size) or (class_stride == 1 and stride >= classes))
 
     @property
-    def gradient_dtype(self) -> torch.dtype:
-        return self.stored.dtype
+    def copy_cost(self) -> CopyCost:
+        """Of one class's row, if it is cast or copied. The estimate takes it to be read from fp32."""
+        written = self.hidden_size * self.operand_dtype.itemsize
+        return CopyCost(allocated=written, moved=self.hidden_size * 4 + written)
 
-    def operand(self, classes: slice) -> Tensor:
-        """The rows of these classes, in `dtype`."""
-        rows = sliced(self.stored, classes)
-        return rows.to(self.dtype) if self.needs_cast else rows
 
-    def unrounded(self, classes: slice) -> Tensor:
-        """The same rows in the precision that they have, for a matmul that rounds its operands itself."""
-        return sliced(self.stored, classes)
-
-    def for_kernels(self) -> Tensor | None:
-        """The matrix as our own kernels read it, which is by aligned rows of floats. None if it is not stored so."""
-        stored = self.stored
-        class_stride, stride = stored.stride()
-        is_aligned = class_stride % 8 == 0 and stored.data_ptr() % 16 == 0
-        return stored if stored.shape[0] > 0 and stride == 1 and class_stride > 0 and is_aligned else None
-
-    def without_padding(self, classes: int) -> "Weight":
-        return Weight(sliced(self.stored, slice(0, classes)), self.dtype)
-
-    def cast_whole(self) -> "Weight":
-        """A copy whose slices are operands as they are."""
-        return Weight(self.stored.to(self.dtype, copy=True), self.dtype) if self.needs_copy else self
+def total_copy_cost(weights: list[Weight]) -> CopyCost:
+    each = [weight.copy_cost for weight in weights]
+    return CopyCost(sum([cost.allocated for cost in each]), sum([cost.moved for cost in each]))
 
 
 class Term(NamedTuple):
@@ -83,16 +108,6 @@ class Operands(NamedTuple):
     @property
     def terms(self) -> list[Term]:
         return [self.main] if self.adapter is None else [self.main, self.adapter]
-
-    def for_classes(self, classes: int, casts_once: bool) -> "Operands":
-        """Without any rows of padding after the first `classes`. With `casts_once`, the main weight is cast now."""
-        if not casts_once and self.bias is None and classes == self.main.weight.stored.shape[0]:
-            return self
-        weight = self.main.weight.without_padding(classes)
-        main, adapter = Term(self.main.hidden, weight.cast_whole() if casts_once else weight), self.adapter
-        if adapter is not None:
-            adapter = Term(adapter.hidden, adapter.weight.without_padding(classes))
-        return Operands(main, adapter, None if self.bias is None else self.bias[:classes].contiguous())
 
 
 def operands_of(head: Head, dtype: torch.dtype) -> Operands:

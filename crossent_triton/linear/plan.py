@@ -1,4 +1,7 @@
-"""All that is decided about a call of a head. It is made once, and the same object serves forward and backward."""
+"""All that is decided about a call of a head. It is made once, before forward, and backward follows it.
+
+In eager mode the strategy simply holds it. Between custom operators it travels as tensors: see `serialised.py`.
+"""
 
 from __future__ import annotations
 

@@ -34,11 +34,12 @@ def held_bytes(problem: Problem, strategy: type[Strategy], casts_once: bool) -> 
 
 def workspace_bytes(problem: Problem, schedule: Schedule) -> int:
     """An upper bound on what is allocated beyond the results and one fp32 [tokens, H] buffer."""
-    strategy, forward, backward, casts_once = schedule
-    a_tile = costs.operand_bytes(problem, forward, casts_once) + strategy.forward_bytes(problem, forward)
-    if backward is not None:
-        in_backward = costs.operand_bytes(problem, backward, casts_once) + strategy.backward_bytes(problem, backward)
-        a_tile = max(a_tile, in_backward)
+    strategy, casts_once = schedule.strategy, schedule.casts_once
+    tile = schedule.forward_tile
+    a_tile = costs.operand_bytes(problem, tile, casts_once) + strategy.forward_bytes(problem, tile)
+    if schedule.backward_tile is not None:
+        tile = schedule.backward_tile
+        a_tile = max(a_tile, costs.operand_bytes(problem, tile, casts_once) + strategy.backward_bytes(problem, tile))
     return held_bytes(problem, strategy, casts_once) + a_tile
 
 
@@ -69,7 +70,7 @@ def forward_tiles(problem: Problem, strategy: type[Strategy], casts_once: bool, 
 
     tiles = []
     # Where a tile can never be narrower than the vocabulary, only fewer rows make it small.
-    for rows in chunk_sizes(problem.tokens, 8 if problem.needs_whole_rows else SMALLEST_SIDE):
+    for rows in chunk_sizes(problem.tokens, 8 if problem.mixture else SMALLEST_SIDE):
         limit = problem.route.forward_columns(problem, rows, casts_once, strategy.needs_whole_rows)
         tiles.append(Tile(rows, max(problem.classes, 1)) if limit is None else widest_tile(problem, rows, limit, fits))
     return tiles
@@ -93,8 +94,8 @@ def backward_tiles(problem: Problem, strategy: type[Strategy], casts_once: bool,
 
 
 def may_cast_once(problem: Problem) -> bool:
-    """Only a trained head is ever cast whole: a step with a frozen one allocates nothing of the head's size."""
-    return problem.trained_width >= problem.width
+    """Whether the heads may be cast whole, a teacher's too. Only a step that makes a gradient of that size may."""
+    return problem.trained_hidden_size >= problem.hidden_size
 
 
 def candidates(
@@ -103,7 +104,7 @@ def candidates(
     """Every pair of a forward and a backward tile of under `most_rows`, whether or not it is within the budget."""
     schedules = []
     for strategy in strategies:
-        for casts_once in (False, True) if problem.cast_width and may_cast_once(problem) else (False,):
+        for casts_once in (False, True) if problem.weight_copy.allocated and may_cast_once(problem) else (False,):
             room = budget - held_bytes(problem, strategy, casts_once)
             forward = [tile for tile in forward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
             backward: Sequence[Tile | None] = [None]

@@ -10,9 +10,9 @@ from ..parallel import shards
 from . import planner
 from .backward import backward_for
 from .distributed import Place, sharded_place, unsharded_place
-from .head import Head
+from .head import Head, class_count
 from .matmul import has_fp32_result, widening_block
-from .operands import all_terms, student_of, teacher_of
+from .operands import all_terms, student_of, teacher_of, total_copy_cost
 from .plan import Plan
 from .problem import Arriving, Problem, buffers_weight_gradient
 from .routes import GENERAL_ROUTE, Route, preferred_route
@@ -34,32 +34,32 @@ def problem_of(call: Call[Head]) -> Problem:
     student, teacher, dtype = student_of(call), teacher_of(call), required(request.dtype)
     weights = [term.weight for term in student.terms]
     teacher_weights = [] if teacher is None else [term.weight for term in teacher.terms]
-    trained_width = student.main.weight.width if "weight" in needs else 0
+    trained_hidden_size = student.main.weight.hidden_size if "weight" in needs else 0
     if student.adapter is not None and "adapter_weight" in needs:
-        trained_width += student.adapter.weight.width
+        trained_hidden_size += student.adapter.weight.hidden_size
     matmul_results = (dtype, accumulator_dtype(hidden))  # the dtypes that a matmul can write
     tokens = token_count(hidden)
     return Problem(
         tokens=tokens,
         all_tokens=tokens,
-        width=sum([weight.width for weight in weights]),
-        classes=call.student.weight.shape[0] if request.vocab_size is None else request.vocab_size,
+        hidden_size=sum([weight.hidden_size for weight in weights]),
+        classes=class_count(call.student, request),
         route=preferred_route(call),
         backward=backward_for(request),
         itemsize=dtype.itemsize,
         logits_itemsize=required(request.logits_dtype).itemsize,
-        teacher_width=sum([weight.width for weight in teacher_weights]),
+        teacher_hidden_size=sum([weight.hidden_size for weight in teacher_weights]),
         arriving=arriving_in(call),
         needs_hidden="hidden" in needs or "adapter_hidden" in needs,
-        trained_width=trained_width,
+        trained_hidden_size=trained_hidden_size,
         needs_bias="bias" in needs,
         needs_probabilities="probabilities" in needs,
         always_buffers=dtype == torch.float16 or any([each.gradient_dtype not in matmul_results for each in weights]),
-        needs_whole_rows=request.divergence == "mixture",
-        record_words=record_words(call),
+        mixture=request.divergence == "mixture",
+        record_fields=record_fields(call),
         selected=0 if selected is None else selected.shape[1],
         hidden_copy_bytes=dtype.itemsize + (0 if hidden.dtype == dtype else hidden.dtype.itemsize),
-        cast_width=sum([weight.width for weight in weights + teacher_weights if weight.needs_cast]),
+        weight_copy=total_copy_cost([weight for weight in weights + teacher_weights if weight.needs_cast]),
         plain=not uses_kernels(hidden),
     )
 
@@ -75,12 +75,13 @@ def arriving_in(call: Call[Head]) -> Arriving:
     return "scalar" if request.reduced else "per_token"
 
 
-def record_words(call: Call[Head]) -> int:
+def record_fields(call: Call[Head]) -> int:
+    """A bound on the numbers in a token's record. `Features` has the exact count, but cannot be made while tracing."""
     request = call.request
-    words = 8 + 2 * (request.entropy + request.argmax + request.log_sum_sq_probs)
+    fields = 8 + 2 * (request.entropy + request.argmax + request.log_sum_sq_probs)
     if request.divergence is not None:
-        words += 10 if request.divergence == "mixture" else 6
-    return words
+        fields += 10 if request.divergence == "mixture" else 6
+    return fields
 
 
 def route_and_place(call: Call[Head], problem: Problem) -> tuple[type[Route], Place]:
@@ -143,9 +144,11 @@ def in_any_layout(call: Call[Head], problem: Problem) -> Problem:
     """With every copy that the operands could need, whatever their strides are and whichever tokens are ignored."""
     probabilities, teacher_bias = call.targets.probabilities, None if call.teacher is None else call.teacher.bias
     by_class = (call.student.bias, teacher_bias, call.targets.class_weights)
+    terms = all_terms(call)
+    if problem.route.takes_any_strides:
+        problem = problem._replace(weight_copy=total_copy_cost([term.weight for term in terms]))
     return problem._replace(
-        hidden_copy_bytes=max([term.weight.dtype.itemsize + term.hidden.dtype.itemsize for term in all_terms(call)]),
-        cast_width=problem.width + problem.teacher_width if problem.route.takes_any_strides else problem.cast_width,
+        hidden_copy_bytes=max([term.weight.operand_dtype.itemsize + term.hidden.dtype.itemsize for term in terms]),
         target_copy_bytes=0 if probabilities is None else 2 * probabilities.dtype.itemsize,
         class_copy_bytes=sum([each.dtype.itemsize for each in by_class if each is not None]),
     )
@@ -154,16 +157,18 @@ def in_any_layout(call: Call[Head], problem: Problem) -> Problem:
 def as_laid_out(call: Call[Head], problem: Problem, tokens: TakenTokens) -> Problem:
     """With only the copies that these very operands need."""
     terms, probabilities, hidden_copy_bytes = all_terms(call), call.targets.probabilities, 0
-    if any(needs_copy(hidden, weight.dtype, tokens) for hidden, weight in terms):
+    if any(needs_copy(hidden, weight.operand_dtype, tokens) for hidden, weight in terms):
         for hidden, weight in terms:
-            is_copied_twice = hidden.dtype != weight.dtype or hidden.dim() > 2  # gathered, and then made an operand
-            copies = weight.dtype.itemsize + (hidden.itemsize if is_copied_twice else 0)
+            is_copied_twice = (
+                hidden.dtype != weight.operand_dtype or hidden.dim() > 2
+            )  # gathered, and then made an operand
+            copies = weight.operand_dtype.itemsize + (hidden.itemsize if is_copied_twice else 0)
             hidden_copy_bytes = max(hidden_copy_bytes, copies)
     if call.request.max_workspace_bytes is None:  # the other copies matter only to a budget
         return problem._replace(hidden_copy_bytes=hidden_copy_bytes)
     problem = in_any_layout(call, problem)._replace(hidden_copy_bytes=hidden_copy_bytes)
     if problem.route.takes_any_strides:
-        problem = problem._replace(cast_width=sum(weight.width for _, weight in terms if weight.needs_copy))
+        problem = problem._replace(weight_copy=total_copy_cost([weight for _, weight in terms if weight.needs_copy]))
     if probabilities is not None and has_readable_tiles(probabilities):
         problem = problem._replace(target_copy_bytes=0)
     return problem

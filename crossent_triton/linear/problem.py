@@ -25,38 +25,45 @@ CAST_CLASSES = 8192
 Arriving = Literal["scalar", "per_token", "log_probs", "any", "entropy"]
 
 
+class CopyCost(NamedTuple):
+    """The bytes that it takes to make a matmul's operand of one class's row of a weight."""
+
+    allocated: int = 0  # with any temporaries
+    moved: int = 0  # read and written
+
+
 class Problem(NamedTuple):
     """All that the cost of a call depends on."""
 
     tokens: int  # that reach the matmuls
     all_tokens: int  # with the ignored
-    width: int  # of the student's hidden states, plus an adapter's rank
+    hidden_size: int  # the student's, plus an adapter's rank
     classes: int
     route: type[Route]  # how a tile's logits are made
     backward: type[DenseBackward]  # how a tile's gradient is multiplied back
     itemsize: int = 2  # of the matmuls' operands
     logits_itemsize: int = 4
-    teacher_width: int = 0
+    teacher_hidden_size: int = 0
 
     # The gradients:
     arriving: Arriving = "scalar"
     needs_hidden: bool = True
-    trained_width: int = 0  # the part of `width` whose weights need a gradient
+    trained_hidden_size: int = 0  # the part of `hidden_size` whose weights need a gradient
     needs_bias: bool = False
     needs_probabilities: bool = False
     # Whether the weights' gradient always goes through an fp32 buffer: it is rescaled for fp16, or has a third dtype.
     always_buffers: bool = False
 
     # The statistics:
-    needs_whole_rows: bool = False  # whether they cannot be merged from tiles of some classes
-    record_words: int = 8  # a bound on a token's record
+    mixture: bool = False  # Jensen-Shannon, whose two passes need all of a row's logits at once
+    record_fields: int = 8  # a bound on the numbers in a token's record
     selected: int = 0  # classes a token
 
     # Copies that turn the arguments into operands:
     hidden_copy_bytes: int = 0  # for each element of the hidden states, to gather and cast them
     target_copy_bytes: int = 0  # for each probability in a tile
     class_copy_bytes: int = 0  # for each class, to make the biases and the class weights contiguous
-    cast_width: int = 0  # the part of both heads' widths whose slices are copied
+    weight_copy: CopyCost = CopyCost()  # for each class, of all the weights whose slices are copied
 
     # Where it runs:
     traced: bool = False  # what forward saves has to have shapes and dtypes that were fixed beforehand
@@ -69,7 +76,7 @@ class Problem(NamedTuple):
 
     @property
     def needs_gradient(self) -> bool:
-        return self.needs_hidden or self.trained_width > 0 or self.needs_bias or self.needs_probabilities
+        return self.needs_hidden or self.trained_hidden_size > 0 or self.needs_bias or self.needs_probabilities
 
     @property
     def has_gradient_by_token(self) -> bool:
@@ -77,13 +84,13 @@ class Problem(NamedTuple):
         return self.needs_hidden or self.needs_probabilities
 
     @property
-    def word(self) -> int:
+    def sum_itemsize(self) -> int:
         """The bytes of a sum or a statistic."""
         return max(self.itemsize, 4)
 
 
 class Tile(NamedTuple):
-    """The size of a rectangle of logits."""
+    """The size of the tiles that a pass cuts the logits into. Those at the edges may be smaller."""
 
     rows: int  # tokens
     columns: int  # classes
@@ -107,4 +114,4 @@ def ample_columns(rows: int) -> int:
 
 def buffers_weight_gradient(problem: Problem, tile: Tile, tokens: int) -> bool:
     """Whether backward sums the weights' gradient in an fp32 buffer, instead of writing it where it belongs."""
-    return problem.trained_width > 0 and (problem.always_buffers or tile.rows < tokens)
+    return problem.trained_hidden_size > 0 and (problem.always_buffers or tile.rows < tokens)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..core.call import Call, batch_of, required
 from ..core.layout import sliced, spans
 from ..kernels.arguments import Batch, PerToken, Upstream
-from .head import Head
-from .operands import Operands, Term, student_of, teacher_of
+from .head import Head, without_padding
+from .operands import Operands, Term, operands_of
 from .plan import Plan
 from .problem import CAST_CLASSES, SMALLEST_SIDE, Tile, padded
 from .tokens import Tokens, tile_of
@@ -44,10 +44,20 @@ class Tiles:
         self.tokens, self.features, self.group = Tokens(call, plan.tokens), call.features, call.request.process_group
         self.dtype = required(call.request.dtype)  # of the matmuls, and so of a tile's gradient
         self.block = max(min(size), SMALLEST_SIDE)  # the most that a matmul may widen at once, on each side
-        teacher, casts_once = teacher_of(call), plan.schedule.casts_once
-        self.student = student_of(call).for_classes(self.classes, casts_once)
-        self.teacher = None if teacher is None else teacher.for_classes(self.classes, casts_once)
+        casts_once, teacher_dtype = plan.schedule.casts_once, call.request.teacher_dtype
+        self.student, self.teacher = self.prepared(call.student, self.dtype, casts_once), None
+        if call.teacher is not None:
+            self.teacher = self.prepared(call.teacher, required(teacher_dtype), casts_once)
         self.all_rows, self.all_columns = slice(0, self.tokens.count), slice(0, self.classes)
+
+    def prepared(self, head: Head, dtype: torch.dtype, casts_once: bool) -> Operands:
+        """A head's operands for this rank's classes, with the copies that are made once for all tiles."""
+        operands = operands_of(without_padding(head, self.classes), dtype)
+        if operands.bias is not None:
+            operands = operands._replace(bias=operands.bias.contiguous())
+        if casts_once:
+            operands = operands._replace(main=Term(operands.main.hidden, operands.main.weight.cast_whole()))
+        return operands
 
     def row_spans(self) -> list[slice]:
         return spans(self.tokens.count, self.size.rows)
@@ -63,7 +73,7 @@ class Tiles:
 
     def chunk(self, rows: slice) -> Chunk:
         def of_term(term: Term) -> Term:
-            return Term(self.tokens.hidden_rows(term.hidden, rows, term.weight.dtype), term.weight)
+            return Term(self.tokens.hidden_rows(term.hidden, rows, term.weight.operand_dtype), term.weight)
 
         def of_head(head: Operands) -> Operands:
             return Operands(of_term(head.main), None if head.adapter is None else of_term(head.adapter), head.bias)

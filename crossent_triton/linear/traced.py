@@ -10,7 +10,7 @@ from typing import cast
 
 import torch
 
-from ..core.call import Call, Scores, Tensors, new_results, new_total, required, scores_of
+from ..core.call import Call, Scores, Tensors, fake_scores, required
 from ..core.definition import Step, Traced
 from ..core.layout import token_count
 from ..core.torch_internals import are_plain, constant_when_compiling, flop_counters
@@ -21,7 +21,7 @@ from .head import Head
 from .matmul import widening_block
 from .plan import Plan
 from .planning import in_any_layout, make_plan, plan_for, problem_of
-from .problem import Problem, Schedule, Tile
+from .problem import CopyCost, Problem, Schedule, Tile
 from .routes import GENERAL_ROUTE, preferred_route
 from .serialised import deserialised, fake_serialised, serialised
 from .strategies import GENERAL_STRATEGY, STRATEGIES, Strategy, strategy_named
@@ -46,17 +46,22 @@ def with_traced_strategy(call: Call[Head]) -> Call[Head]:
 
 
 def choose_strategy(call: Call[Head]) -> str:
-    """The name of the strategy to trace for. It may not depend on any number that the compiler has left symbolic."""
+    """The name of the strategy to trace for.
+
+    It must suit every value of a number that the compiler has left symbolic. So a symbolic count of tokens is taken to
+    be `MANY_TOKENS`, and a symbolic `vocab_size` to be all of the head's rows. Comparing a symbolic number with a bound
+    is allowed: the compiler guards on the answer, and traces again only if that changes.
+    """
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
     problem, budget, group = problem_of(call), call.request.max_workspace_bytes, call.request.process_group
-    if budget is not None and group is not None:
+    if budget is not None and group is not None:  # what fits depends on the widest shard, which is not known yet
         return GENERAL_STRATEGY.name
     if has_static_value(problem.tokens):
         tokens = planner.rounded_up(operator.index(problem.tokens))
     elif budget is None or problem.tokens <= MANY_TOKENS:
         tokens = MANY_TOKENS
-    else:
+    else:  # a strategy that fits the budget at `MANY_TOKENS` might not with more
         return GENERAL_STRATEGY.name
     classes = problem.classes if has_static_value(problem.classes) else call.student.weight.shape[0]
     problem = problem._replace(tokens=tokens, all_tokens=tokens, classes=classes, traced=True)
@@ -68,22 +73,34 @@ def choose_strategy(call: Call[Head]) -> str:
     return name if budget >= enough else GENERAL_STRATEGY.name
 
 
-def constants_of(problem: Problem) -> list[object]:
-    """Its fields as plain values, which ties a compiled graph to them. Even a flag may be symbolic."""
-    flags = [(1 if each else 0) if isinstance(each, bool | torch.SymBool) else each for each in problem]
-    return [each if isinstance(each, str | type) else operator.index(each) for each in flags]
+def constants_of(record: tuple[object, ...]) -> tuple[object, ...]:
+    """A `Problem` as plain values, which ties a compiled graph to them. Even a flag may be symbolic."""
+    values: list[object] = []
+    for each in record:
+        if isinstance(each, bool | torch.SymBool):
+            values.append(1 if each else 0)
+        elif isinstance(each, int | torch.SymInt):
+            values.append(operator.index(each))
+        else:
+            values.append(constants_of(each) if isinstance(each, tuple) else each)
+    return tuple(values)
+
+
+def problem_from(constants: tuple[object, ...]) -> Problem:
+    problem = Problem._make(constants)
+    return problem._replace(weight_copy=CopyCost(*problem.weight_copy))
 
 
 @constant_when_compiling
-def default_strategy(group: str | None, *fields: object) -> str:
-    problem = Problem._make(fields)._replace(ranks=shards.ranks_in(group))
+def default_strategy(group: str | None, *constants: object) -> str:
+    problem = problem_from(constants)._replace(ranks=shards.ranks_in(group))
     return planner.choose(problem._replace(classes=NOMINAL_SHARD) if group else problem, None).strategy.name
 
 
 @constant_when_compiling
-def better_strategy(*fields: object) -> tuple[str, int]:
+def better_strategy(*constants: object) -> tuple[str, int]:
     """The name of the strategy to take with an ample budget, and how many bytes are ample."""
-    strategy, budget = planner.first_better_strategy(Problem._make(fields)) or (GENERAL_STRATEGY, 0)
+    strategy, budget = planner.first_better_strategy(problem_from(constants)) or (GENERAL_STRATEGY, 0)
     return strategy.name, budget
 
 
@@ -128,18 +145,12 @@ def with_unused_buffers(call: Call[Head], saved: Saved, kept_strategy: bool) -> 
 
 
 def fake_forward(call: Call[Head]) -> tuple[Scores, Tensors]:
-    hidden, buffers = call.student.hidden, traced_buffers(call)
-    results = new_results(hidden, token_count(hidden), call.request)
-    total = new_total(results, call, for_backward=True)
-    scores = scores_of(results, total.loss)
-    if buffers.found.selected_logits is not None:
-        centred, lse = torch.empty_like(buffers.found.selected_logits), torch.empty_like(required(results.lse))
-        scores = scores._replace(selected_centred=centred, centred_lse=lse)
-    return scores, in_slots(fake_serialised(call), buffers._replace(denominator=total.denominator).flat())
+    scores, denominator = fake_scores(call, call.student.hidden, for_backward=True)
+    return scores, in_slots(fake_serialised(call), traced_buffers(call)._replace(denominator=denominator).flat())
 
 
 def strategy_and_saved(call: Call[Head], slots: Tensors) -> tuple[Strategy, Tensors]:
-    """The inverse of `serialise`."""
+    """From what the operator saved: the strategy with its plan, and the tensors that its `forward` returned."""
     numbers, indices, *flat = slots
     plan, covers_needs = deserialised(required(numbers), required(indices), call)
     if not covers_needs:  # the graph was traced for other gradients, or for none
@@ -148,7 +159,8 @@ def strategy_and_saved(call: Call[Head], slots: Tensors) -> tuple[Strategy, Tens
     return strategy(plan), saved._replace(own=saved.own[: strategy.own_tensor_count]).flat()
 
 
-def serialise(step: Step[Head], call: Call[Head], saved: Tensors) -> Tensors:
+def from_eager(step: Step[Head], call: Call[Head], saved: Tensors) -> Tensors:
+    """What `forward` would have saved, from what an eager step did."""
     assert isinstance(step, Strategy)
     return in_slots(serialised(step.plan, call), saved)
 
@@ -176,7 +188,7 @@ TRACED = Traced(
     backward=backward,
     fake_forward=fake_forward,
     fake_backward=new_gradients,
-    serialise=serialise,
+    from_eager=from_eager,
     prepare=with_traced_strategy,
     flops=flops,
     waits_for_device=True,  # to count the tokens

@@ -153,7 +153,7 @@ OPERATOR = Operator(
         name="binary",
         side=WeightedLogits,
         differentiable=Gradients._fields,
-        plan=choose_step,
+        choose_step=choose_step,
         composite=by_pytorch,
         traced=Traced(
             saved=(),
@@ -161,7 +161,7 @@ OPERATOR = Operator(
             backward=TWO_STEP.backward,
             fake_forward=lambda call: (Scores(new_loss(call)), ()),
             fake_backward=new_gradients,
-            serialise=lambda step, call, saved: saved,
+            from_eager=lambda step, call, saved: saved,
         ),
     )
 )

@@ -38,7 +38,7 @@ OPERATOR = Operator(
         name="logits",
         side=Logits,
         differentiable=Gradients._fields,
-        plan=choose_step,
+        choose_step=choose_step,
         composite=composite.score,
         traced=TRACED,
     )

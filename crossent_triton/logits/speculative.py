@@ -19,7 +19,7 @@ from ..kernels.arguments import Gradients, Verify
 from .passes import statistics_and_gradient
 from .two_step import whole_batch
 
-# By device and kind of loss, so that a model's different heads do not spoil each other's guess.
+# By device, vocabulary and kind of loss, so that most of a model's different losses keep guesses of their own.
 latest_upstream: dict[Hashable, Tensor] = {}
 
 

@@ -14,6 +14,7 @@ from ..core.call import (
     Tensors,
     accumulator_dtype,
     batch_of,
+    fake_scores,
     new_records,
     new_results,
     new_total,
@@ -118,19 +119,14 @@ class TwoStep(Step[Logits]):
 
 def fake_forward(call: Call[Logits]) -> tuple[Scores, SavedStatistics]:
     logits, selected = call.student.logits, call.targets.selected
-    tokens, dtype = token_count(logits), accumulator_dtype(logits)
-    results = new_results(logits, tokens, call.request)
-    total = new_total(results, call, saves_denominator(call))
-    scores = scores_of(results, total.loss)
-    records = new_records(logits, call.features, tokens) if saves_records(call) else None
-    saved = SavedStatistics(total.denominator, records)
+    scores, denominator = fake_scores(call, logits, saves_denominator(call))
+    records = new_records(logits, call.features, token_count(logits)) if saves_records(call) else None
+    saved = SavedStatistics(denominator, records)
     if call.request.process_group is not None:
         first_class, vocabulary = (logits.new_empty((), dtype=torch.int64) for _ in range(2))
         saved = saved._replace(first_class=first_class, vocabulary=vocabulary)
     if selected is not None:
-        centred, selected_logits = (torch.empty_like(selected, dtype=dtype) for _ in range(2))
-        scores = scores._replace(selected_centred=centred, centred_lse=logits.new_empty(tokens, dtype=dtype))
-        saved = saved._replace(selected_logits=selected_logits)
+        saved = saved._replace(selected_logits=torch.empty_like(selected, dtype=accumulator_dtype(logits)))
     return scores, saved
 
 
@@ -141,5 +137,5 @@ TRACED = Traced(
     backward=IN_CUSTOM_OPERATOR.backward,
     fake_forward=fake_forward,
     fake_backward=IN_CUSTOM_OPERATOR.new_gradients,
-    serialise=lambda step, call, saved: SavedStatistics(*saved),
+    from_eager=lambda step, call, saved: SavedStatistics(*saved),
 )

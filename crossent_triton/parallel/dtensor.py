@@ -16,7 +16,7 @@ from torch import Tensor
 from ..core.call import Scores, required
 from ..core.checks import check_values, require
 from ..core.options import Request
-from ..core.plain.formulas import divisor_of, total_weight
+from ..core.plain.formulas import divided, divisor_of, total_weight
 from ..core.targets import PER_TOKEN, Given, targets_of
 from ..core.torch_internals import is_plain_eager
 from ..kernels.arguments import Objective
@@ -114,7 +114,7 @@ def on_vocabulary_shard(
 
 
 def global_denominator(split: Split, like: Tensor) -> Tensor | int:
-    """What "mean" divides by, from the targets of all ranks' tokens."""
+    """What "mean" divides by, from the targets of all ranks' tokens, which `split` must already hold whole."""
     given, objective = split.given, split.objective
     normalizer = objective.normalizer if given.normalizer is None else given.normalizer
     if normalizer is not None:
@@ -194,7 +194,11 @@ def assembled(scores: Scores, split: Split) -> Scores:
 
     def reduced(loss: Tensor) -> Tensor:
         loss = from_local(loss, mesh, summed_over(split.token_dims, everywhere)).full_tensor()
-        return placed(loss if split.denominator is None else loss / split.denominator, mesh, everywhere)
+        if isinstance(split.denominator, Tensor):
+            loss = divided(loss, split.denominator)
+        elif split.denominator is not None:
+            loss = loss / split.denominator
+        return placed(loss, mesh, everywhere)
 
     loss = reduced(required(scores.loss)) if split.request.reduced else per_token(scores.loss)
     scores = Scores(*map(per_token, scores._replace(loss=None)))._replace(loss=loss)

@@ -35,8 +35,8 @@ FACTOR_ROWS = 4096 if INTERPRETED.value else 128
 class HeadKernels:
     """The launches for one chunk of tokens, against this rank's `classes`.
 
-    `hidden` is contiguous bf16, and `batch` has the tokens' targets but no logits. A `weight` is the whole head as it
-    is stored, of which a kernel gathers a few rows. An `operand` is a slice of it in bf16.
+    `hidden` is contiguous bf16, and `batch` has the tokens' targets but no logits. A `weight` is the whole head in any
+    float dtype, of which a kernel gathers a few rows. An `operand` is a slice of it in bf16.
     """
 
     def __init__(
@@ -44,11 +44,11 @@ class HeadKernels:
     ) -> None:
         self.hidden, self.bias, self.classes, self.device = hidden, bias, classes, hidden.device
         self.batch, self.objective, self.features = batch, objective, features
-        self.tokens, self.width = hidden.shape
+        self.tokens, self.hidden_size = hidden.shape
         if INTERPRETED.value:
-            self.tiling = table.interpreter_matmul(self.width, classes)
+            self.tiling = table.interpreter_matmul(self.hidden_size, classes)
         else:
-            self.tiling = table.matmul_tiling(self.width)
+            self.tiling = table.matmul_tiling(self.hidden_size)
 
     def label_logits(self, weight: Tensor, assumed_max: Tensor) -> Tensor:
         """Each token's logit for its label. The same after any softcap goes into `assumed_max`."""
@@ -64,7 +64,7 @@ class HeadKernels:
         launch(
             selected_logit_kernel, self.device, ceil_div(count, together), logits, capped, selected, self.hidden,
             weight, weight.stride(0), self.bias, self.batch.first_class, self.objective, count, each, self.classes,
-            self.width, together, SELECTED_DEPTH, num_stages=GATHERING_STAGES,
+            self.hidden_size, together, SELECTED_DEPTH, num_stages=GATHERING_STAGES,
         )  # fmt: skip
 
     def new_partial_records(self) -> Tensor:
@@ -107,7 +107,7 @@ class HeadKernels:
         launch(
             head_kernel, self.device, min(persistent or tiles, tiles), *descriptors,
             None if self.bias is None else self.bias[span], rows, partial, batch, self.objective, self.tokens,
-            self.classes, span.start, columns, self.width, persistent, features, tiling, warps=tiling.warps,
+            self.classes, span.start, columns, self.hidden_size, persistent, features, tiling, warps=tiling.warps,
             num_stages=tiling.stages,
         )  # fmt: skip
 
@@ -144,8 +144,8 @@ class HeadKernels:
             launch(
                 redo_kernel, self.device, one_wave, flagged, hidden, weight, weight.stride(0), out,
                 0 if out is None else out.stride(0), self.bias, rows, partial, self.batch, self.objective, tokens,
-                self.classes, self.width, GATHERED_ROWS, self.tiling.columns, REDONE_DEPTH, self.features, warps=8,
-                num_stages=GATHERING_STAGES,
+                self.classes, self.hidden_size, GATHERED_ROWS, self.tiling.columns, REDONE_DEPTH, self.features,
+                warps=8, num_stages=GATHERING_STAGES,
             )  # fmt: skip
 
         merge(only_flagged=False)

@@ -8,7 +8,7 @@ from crossent_triton.kernels.tiling import ceil_div
 from crossent_triton.linear import planner
 from crossent_triton.linear.backward import DenseBackward, Fp8Backward
 from crossent_triton.linear.planner import choose, workspace_bytes
-from crossent_triton.linear.problem import Problem
+from crossent_triton.linear.problem import CopyCost, Problem
 from crossent_triton.linear.routes import ROUTES, EpilogueRoute, LibraryRoute
 from crossent_triton.linear.strategies import STRATEGIES, Keep
 
@@ -19,7 +19,11 @@ each_route = pytest.mark.parametrize("route", ROUTES)
 
 
 def problem(tokens, head, trainable=True, route=EpilogueRoute, backward=DenseBackward, **rest):
-    return Problem(tokens, tokens, *head, route, backward, trained_width=head[0] * trainable, **rest)
+    return Problem(tokens, tokens, *head, route, backward, trained_hidden_size=head[0] * trainable, **rest)
+
+
+def cast_from_fp32(head):
+    return CopyCost(allocated=2 * head[0], moved=6 * head[0])
 
 
 def estimated_seconds(problem, schedule):
@@ -34,9 +38,9 @@ def flops_over_nhv(problem, budget=None):
 @each_route
 @pytest.mark.parametrize("tokens", [1, 100, 4096, 32768, 327680])
 def test_default_does_no_spare_matmul(head, tokens, route):
-    for more in ({}, {"cast_width": head[0], "hidden_copy_bytes": 6}, {"backward": Fp8Backward}):
+    for more in ({}, {"weight_copy": cast_from_fp32(head), "hidden_copy_bytes": 6}, {"backward": Fp8Backward}):
         assert flops_over_nhv(problem(tokens, head, route=route, **more)) == 6
-    assert flops_over_nhv(problem(tokens, head, route=LibraryRoute, teacher_width=4096, needs_whole_rows=True)) == 6
+    assert flops_over_nhv(problem(tokens, head, route=LibraryRoute, teacher_hidden_size=4096, mixture=True)) == 6
     for arriving in ("scalar", "per_token", "log_probs"):
         assert flops_over_nhv(problem(tokens, head, trainable=False, arriving=arriving, route=route)) == 4
 
@@ -91,7 +95,7 @@ def test_128_megabytes_give_few_large_tiles(head):
 
 def test_every_strategy_wins_somewhere_and_so_does_casting_once():
     plans = [
-        choose(problem(tokens, HEADS[0], cast_width=4096), budget)
+        choose(problem(tokens, HEADS[0], weight_copy=cast_from_fp32(HEADS[0])), budget)
         for tokens in (8192, 32768)
         for budget in (None, 2**27)
     ]
@@ -99,7 +103,7 @@ def test_every_strategy_wins_somewhere_and_so_does_casting_once():
 
 
 def test_a_frozen_head_is_never_cast_whole():
-    assert not choose(problem(32768, HEADS[0], trainable=False, cast_width=4096), None).casts_once
+    assert not choose(problem(32768, HEADS[0], trainable=False, weight_copy=cast_from_fp32(HEADS[0])), None).casts_once
 
 
 @each_route

@@ -82,7 +82,7 @@ class DenseBackward:
         if dweight is not None:
             self.transposed_product(dweight, gradient, term.hidden, columns, adds=rows.start > 0)
 
-    multiply_main = multiply_exactly
+    multiply_main = multiply_exactly  # for the head's own weight
 
     def transposed_product(
         self, out: Tensor, gradient: TileGradient, hidden: Tensor, columns: slice, adds: bool
@@ -102,12 +102,12 @@ class DenseBackward:
     @classmethod
     def workspace_bytes(cls, problem: Problem, tile: Tile, has_factor: bool) -> int:
         """What `multiply` allocates."""
-        scaled_hidden = padded(tile.rows) * problem.trained_width * problem.itemsize if has_factor else 0
-        bias = padded(tile.columns) * 16 * problem.word if problem.needs_bias else 0
+        scaled_hidden = padded(tile.rows) * problem.trained_hidden_size * problem.itemsize if has_factor else 0
+        bias = padded(tile.columns) * 16 * problem.sum_itemsize if problem.needs_bias else 0
         total = scaled_hidden + bias
         if problem.plain:  # which scales rows a piece at a time
-            piece = max(2**12, problem.width, max(problem.tokens, problem.classes) // 64 * problem.width)
-            total += 3 * problem.word * piece
+            piece = max(2**12, problem.hidden_size, max(problem.tokens, problem.classes) // 64 * problem.hidden_size)
+            total += 3 * problem.sum_itemsize * piece
         return total
 
     @classmethod
@@ -118,11 +118,16 @@ class DenseBackward:
     @staticmethod
     def matmul_seconds(problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool, itemsize: int) -> float:
         """Of the two matmuls alone, with operands of `itemsize`."""
-        entries, width, trained, seconds = tile.rows * tile.columns, problem.width, problem.trained_width, 0.0
+        entries, hidden_size, trained, seconds = (
+            tile.rows * tile.columns,
+            problem.hidden_size,
+            problem.trained_hidden_size,
+            0.0,
+        )
         if problem.has_gradient_by_token:
-            moved = (entries + tile.columns * width) * itemsize + 8 * tile.rows * width
+            moved = (entries + tile.columns * hidden_size) * itemsize + 8 * tile.rows * hidden_size
             seconds += costs.cast_seconds(problem, tile.columns, casts_once)
-            seconds += costs.matmul_seconds(tile, width, itemsize, moved)
+            seconds += costs.matmul_seconds(tile, hidden_size, itemsize, moved)
         if trained:
             written = tile.columns * trained * (8 if into_buffer else problem.itemsize)
             moved = (entries + tile.rows * trained) * itemsize + written

@@ -132,16 +132,18 @@ class Fp8Backward(DenseBackward):
 
     @classmethod
     def workspace_bytes(cls, problem: Problem, tile: Tile, has_factor: bool) -> int:
-        rows, columns, width = padded(tile.rows), padded(tile.columns), padded(problem.width)
+        rows, columns, hidden_size = padded(tile.rows), padded(tile.columns), padded(problem.hidden_size)
         gradient = rows * columns * 17 // 8  # in both layouts, with their sums
-        operands_and_products = (rows + columns) * (width * 5 + 64)
+        operands_and_products = (rows + columns) * (hidden_size * 5 + 64)
         exact_terms = rows * (2 + problem.selected) * 128
         total = super().workspace_bytes(problem, tile, has_factor) + gradient + operands_and_products + exact_terms
         if problem.plain:  # which makes fp32 temporaries of all those
-            total += 12 * (rows * columns + (rows * (3 + problem.selected) + columns) * width)
+            total += 12 * (rows * columns + (rows * (3 + problem.selected) + columns) * hidden_size)
         return total
 
     @classmethod
     def seconds(cls, problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool) -> float:
-        moved = 6 * tile.rows * tile.columns + 16 * (tile.rows + tile.columns) * problem.width  # to cast and correct
+        moved = (
+            6 * tile.rows * tile.columns + 16 * (tile.rows + tile.columns) * problem.hidden_size
+        )  # to cast and correct
         return costs.stream_seconds(moved) + cls.matmul_seconds(problem, tile, casts_once, into_buffer, itemsize=1)

@@ -39,12 +39,14 @@ class EpilogueRoute(Route):
 
     @classmethod
     def suits(cls, call: Call[Head]) -> bool:
-        targets, request, width = call.targets, call.request, call.student.hidden.shape[-1]
+        targets, request, student = call.targets, call.request, student_of(call)
+        weight = student.main.weight
         is_bf16 = request.dtype == torch.bfloat16 and request.logits_dtype == torch.float32
-        is_one_product = call.teacher is None and call.student.adapter_weight is None
+        is_one_product = call.teacher is None and student.adapter is None
         is_against_labels = targets.probabilities is None and call.objective.smoothing is None
         selects_few = targets.selected is None or targets.selected.shape[1] <= MOST_SELECTED
-        return is_bf16 and is_one_product and is_against_labels and selects_few and width % 8 == 0 and width > 0
+        is_readable = weight.is_floats and weight.hidden_size % 8 == 0 and weight.hidden_size > 0
+        return is_bf16 and is_one_product and is_against_labels and selects_few and is_readable
 
     @classmethod
     def can_read(cls, call: Call[Head]) -> bool:
@@ -72,7 +74,7 @@ class EpilogueRoute(Route):
             head.selected_logits(weight_rows, classes, found.selected_logits)
             shards.all_reduce(found.selected_logits, tiles.group)
 
-        # One launch takes every class, unless the head has to be cast. Then each takes whole tiles of the kernel's.
+        # One launch takes every class, unless the head has to be cast. Then each takes a multiple of `unit`.
         unit, partial = head.tiling.columns, head.new_partial_records()
         step = max(tiles.size.columns // unit, 1) * unit if weight.needs_cast else tiles.classes
         for span in spans(tiles.classes, step):
@@ -120,7 +122,7 @@ class EpilogueRoute(Route):
     @classmethod
     def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:
         """Its launches fill in one stored tile together, so even whole rows can be made a slice at a time."""
-        return ColumnLimit(CAST_CLASSES, 256) if problem.cast_width and not casts_once else None
+        return ColumnLimit(CAST_CLASSES, 256) if problem.weight_copy.allocated and not casts_once else None
 
     @classmethod
     def forward_visit(cls, problem: Problem, tile: Tile) -> Tile:
@@ -129,8 +131,8 @@ class EpilogueRoute(Route):
     @classmethod
     def statistics_bytes(cls, problem: Problem, tile: Tile, stores: bool) -> int:
         """The partial records: one for each token and each of the kernel's tiles."""
-        kernel_tiles = ceil_div(problem.classes, matmul_tiling(problem.width).columns)
-        return tile.rows * kernel_tiles * max(problem.record_words - 4, 2) * 4
+        kernel_tiles = ceil_div(problem.classes, matmul_tiling(problem.hidden_size).columns)
+        return tile.rows * kernel_tiles * max(problem.record_fields - 4, 2) * 4
 
     @classmethod
     def gradient_bytes(cls, problem: Problem, tile: Tile, from_stored: bool) -> int:
@@ -145,12 +147,13 @@ class EpilogueRoute(Route):
     @classmethod
     def statistics_seconds(cls, problem: Problem, tile: Tile, casts_once: bool, stores: bool) -> float:
         visit = cls.forward_visit(problem, tile)
-        slices = problem.classes / tile.columns if problem.cast_width and not casts_once else 0
+        slices = problem.classes / tile.columns if problem.weight_copy.allocated and not casts_once else 0
         stored = visit.rows * visit.columns * problem.itemsize if stores else 0
         return costs.forward_matmul_seconds(problem, visit, casts_once, stored) + slices * 4 * costs.SECONDS_PER_CALL
 
     @classmethod
     def gradient_seconds(cls, problem: Problem, tile: Tile, casts_once: bool, from_stored: bool) -> float:
+        """Unlike the bytes, this expects no gradient through the entropy, which trainers nearly always detach."""
         if from_stored:
             return 0
         return costs.forward_matmul_seconds(problem, tile, casts_once, tile.rows * tile.columns * problem.itemsize)

@@ -51,10 +51,7 @@ class LibraryRoute(Route):
         # One pass may have to be made again from the logits, so its gradient cannot take their place.
         has_own_buffer = logits.dtype != tiles.dtype
         if has_own_buffer and uses_kernels(logits) and tiles.group is None and not fp16.needs_row_factors(self.call):
-            matrix, guess = (
-                tiles.new_tile(tiles.dtype, *logits.shape),
-                torch.stack([upstream, torch.ones_like(upstream)]),
-            )
+            matrix, guess = tiles.new_tile(tiles.dtype, *logits.shape), passes.trusted_guess(upstream)
             _, verify = passes.statistics_and_gradient(batch, self.call, guess, 1.0, matrix, found.records, results)
             verify(upstream)
             return TileGradient(matrix)
@@ -143,7 +140,7 @@ class LibraryRoute(Route):
 
     @classmethod
     def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:
-        return None if whole_rows or problem.needs_whole_rows else ColumnLimit(ample_columns(rows), SMALLEST_SIDE)
+        return None if whole_rows or problem.mixture else ColumnLimit(ample_columns(rows), SMALLEST_SIDE)
 
     @classmethod
     def statistics_bytes(cls, problem: Problem, tile: Tile, stores: bool) -> int:
@@ -180,4 +177,4 @@ class LibraryRoute(Route):
 
 def bytes_a_logit(problem: Problem) -> int:
     """The student's and any teacher's together."""
-    return problem.logits_itemsize * (2 if problem.teacher_width else 1)
+    return problem.logits_itemsize * (2 if problem.teacher_hidden_size else 1)

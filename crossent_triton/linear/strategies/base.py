@@ -20,6 +20,7 @@ from ...core.call import (
 )
 from ...core.definition import Step
 from ...kernels.arguments import PerToken
+from .. import costs
 from ..head import Head
 from ..operands import all_terms
 from ..plan import Plan
@@ -53,6 +54,13 @@ def new_row_statistics(call: Call[Head], route: type[Route], tokens: int) -> Row
     return RowStatistics(records, route.new_assumed_max(records), selected_logits)
 
 
+def statistics_pass_seconds(problem: Problem, schedule: Schedule, stores: bool) -> float:
+    """Of a forward that only has the route gather statistics and, if it `stores`, keep the tiles."""
+    route, tile, casts_once = problem.route, schedule.forward_tile, schedule.casts_once
+    each = route.statistics_seconds(problem, tile, casts_once, stores)
+    return costs.pass_seconds(problem, route.forward_visit(problem, tile), each, casts_once, into_buffer=False)
+
+
 class Strategy(Step[Head]):
     """An instance runs one call by its plan. The class methods tell the planner what a plan would cost."""
 
@@ -77,7 +85,7 @@ class Strategy(Step[Head]):
         """The route over forward's tiles, and empty buffers for what is saved and for the taken tokens' results."""
         plan, count = self.plan, self.plan.tokens.size
         found = new_row_statistics(call, plan.route, plan.saved_tokens)
-        if plan.saved_tokens > count:  # a custom operator's outputs should not depend on what memory held
+        if plan.saved_tokens > count:  # a traced call has rows to spare. Zeros keep these small outputs repeatable
             for each in found:
                 if each is not None:
                     each[count:] = 0
@@ -106,15 +114,15 @@ class Strategy(Step[Head]):
 
     def logits_flops(self, call: Call[Head]) -> int:
         """Of making every logit once, the student's and any teacher's."""
-        return self.flops_at_width(sum(term.weight.width for term in all_terms(call)))
+        return self.matmul_flops(sum(term.weight.hidden_size for term in all_terms(call)))
 
     def gradient_flops(self, call: Call[Head]) -> int:
         """Of multiplying the logits' gradient back."""
         matrices = [getattr(call.student, name) for name in call.needs if name not in ("bias", "probabilities")]
-        return self.flops_at_width(sum(matrix.shape[-1] for matrix in matrices))
+        return self.matmul_flops(sum(matrix.shape[-1] for matrix in matrices))
 
-    def flops_at_width(self, width: int) -> int:
-        return 2 * self.plan.tokens.size * self.plan.place.classes * width
+    def matmul_flops(self, hidden_size: int) -> int:
+        return 2 * self.plan.tokens.size * self.plan.place.classes * hidden_size
 
     # What the planner asks:
 
@@ -125,7 +133,7 @@ class Strategy(Step[Head]):
     @classmethod
     def matmuls(cls, problem: Problem) -> int:
         """How many the student needs, each of 2 * tokens * H * classes flops."""
-        return 1 + problem.has_gradient_by_token + (problem.trained_width > 0)
+        return 1 + problem.has_gradient_by_token + (problem.trained_hidden_size > 0)
 
     @classmethod
     def makes_tiles_in_backward(cls, problem: Problem) -> bool:

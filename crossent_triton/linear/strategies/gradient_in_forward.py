@@ -14,7 +14,7 @@ from ..backward import backward_for
 from ..head import Head, HeadGradients
 from ..problem import Problem, Schedule, Tile
 from ..routes import Route
-from ..tiles import of_rows
+from ..tiles import Tiles, of_rows
 from ..tokens import Tokens
 from .base import Strategy, unflattened
 from .gradients import gradients_to_fill, new_sums, store_by_class, store_by_token, zero_gradients
@@ -41,15 +41,9 @@ class GradientInForward(Strategy):
     def forward(self, call: Call[Head]) -> tuple[Scores, Tensors]:
         route, saved, results = self.start_forward(call)
         tiles, backward = route.tiles, backward_for(call.request)(route.tiles)
+        assumed = fp16.safe_upstream(call, tiles.tokens)
         _, *buffers = saved.own  # the first only gives a traced graph the shape of `assumed`
-        assumed, sums = fp16.safe_upstream(call, tiles.tokens), HeadGradients(*buffers)
-        # A traced call's buffers also have rows for ignored tokens, and for padding.
-        if self.plan.saved_tokens > tiles.tokens.count:
-            for total in sums.by_token().values():
-                total[tiles.tokens.count :] = 0
-        in_use = {name: sliced(total, tiles.all_rows) for name, total in sums.by_token().items()}
-        in_use |= {name: sliced(total, tiles.all_columns) for name, total in sums.by_class().items()}
-        sums = HeadGradients(**in_use)
+        sums = self.part_in_use(HeadGradients(*buffers), tiles)
 
         for rows in tiles.row_spans():
             chunk = tiles.chunk(rows)
@@ -62,6 +56,15 @@ class GradientInForward(Strategy):
         for total in sums.by_token().values():
             shards.all_reduce(total, tiles.group)
         return self.finish_forward(tiles, saved._replace(own=(assumed, *buffers)), results)
+
+    def part_in_use(self, sums: HeadGradients, tiles: Tiles) -> HeadGradients:
+        """A traced call's sums also have rows for ignored tokens, which are zeroed here, and for padding."""
+        if self.plan.saved_tokens > tiles.tokens.count:
+            for total in sums.by_token().values():
+                total[tiles.tokens.count :] = 0
+        by_token = {name: sliced(total, tiles.all_rows) for name, total in sums.by_token().items()}
+        by_class = {name: sliced(total, tiles.all_columns) for name, total in sums.by_class().items()}
+        return HeadGradients(**by_token, **by_class)
 
     def backward(self, call: Call[Head], saved: Tensors, dscores: Scores) -> HeadGradients:
         plan, from_forward = self.plan, unflattened(saved)
@@ -96,7 +99,7 @@ class GradientInForward(Strategy):
 
     @classmethod
     def is_possible(cls, problem: Problem) -> bool:
-        is_frozen = not (problem.trained_width or problem.needs_bias)
+        is_frozen = not (problem.trained_hidden_size or problem.needs_bias)
         scales_rows = problem.arriving in ("per_token", "log_probs")
         return problem.needs_gradient and (problem.arriving == "scalar" or (scales_rows and is_frozen))
 
@@ -107,9 +110,9 @@ class GradientInForward(Strategy):
     @classmethod
     def held_bytes(cls, problem: Problem) -> int:
         """The parameters' sums. That of the hidden states is the one buffer that a budget leaves out."""
-        total = problem.classes * (problem.trained_width + problem.needs_bias) * problem.word
+        total = problem.classes * (problem.trained_hidden_size + problem.needs_bias) * problem.sum_itemsize
         if problem.arriving == "log_probs":  # a backward in tiles would need a second such buffer
-            total += problem.all_tokens * problem.width * problem.word
+            total += problem.all_tokens * problem.hidden_size * problem.sum_itemsize
         return total
 
     @classmethod

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from ...core.call import Call, Scores, Tensors, required
 from ...core.layout import sliced
-from .. import costs
 from ..head import Head, HeadGradients
 from ..problem import Problem, Schedule, Tile, padded
 from ..routes import GENERAL_ROUTE, Route
 from ..tiles import of_rows
-from .base import Saved, Strategy, unflattened
+from .base import Saved, Strategy, statistics_pass_seconds, unflattened
 from .tiled_backward import route_back, tiled_backward, tiled_backward_bytes, tiled_backward_seconds
 
 
@@ -59,7 +58,7 @@ class Keep(Strategy):
         # A traced call's buffer has the dtype of its preferred route, and is no use if it falls back to the general
         # one. Nor is it traced for that route: fp32 logits of every token are too much to fix in a graph.
         has_buffer = not problem.traced or problem.route is not GENERAL_ROUTE
-        return problem.needs_gradient and has_buffer and not problem.teacher_width
+        return problem.needs_gradient and has_buffer and not problem.teacher_hidden_size
 
     @classmethod
     def backward_tiles_are_free(cls, problem: Problem) -> bool:
@@ -79,7 +78,5 @@ class Keep(Strategy):
 
     @classmethod
     def seconds(cls, problem: Problem, schedule: Schedule) -> float:
-        route, tile, casts_once = problem.route, schedule.forward_tile, schedule.casts_once
-        each = route.statistics_seconds(problem, tile, casts_once, stores=True)
-        forward = costs.pass_seconds(problem, route.forward_visit(problem, tile), each, casts_once, into_buffer=False)
+        forward = statistics_pass_seconds(problem, schedule, stores=True)
         return forward + tiled_backward_seconds(problem, schedule, from_stored=True)

@@ -4,11 +4,10 @@ That costs one more matmul, and needs the least memory: a tile can be as small a
 """
 
 from ...core.call import Call, Scores, Tensors
-from .. import costs
 from ..head import Head, HeadGradients
 from ..problem import Problem, Schedule, Tile
 from ..tiles import of_rows
-from .base import Strategy, unflattened
+from .base import Strategy, statistics_pass_seconds, unflattened
 from .tiled_backward import tiled_backward, tiled_backward_bytes, tiled_backward_seconds
 
 
@@ -46,7 +45,5 @@ class Recompute(Strategy):
 
     @classmethod
     def seconds(cls, problem: Problem, schedule: Schedule) -> float:
-        route, tile, casts_once = problem.route, schedule.forward_tile, schedule.casts_once
-        each = route.statistics_seconds(problem, tile, casts_once, stores=False)
-        forward = costs.pass_seconds(problem, route.forward_visit(problem, tile), each, casts_once, into_buffer=False)
+        forward = statistics_pass_seconds(problem, schedule, stores=False)
         return forward + tiled_backward_seconds(problem, schedule, from_stored=False)

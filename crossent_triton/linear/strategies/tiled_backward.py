@@ -121,7 +121,7 @@ def tiled_backward_bytes(problem: Problem, tile: Tile, from_stored: bool) -> int
     total = problem.route.gradient_bytes(problem, tile, from_stored)
     total += problem.backward.workspace_bytes(problem, tile, from_stored and problem.route.gradient_has_factor)
     if buffers_weight_gradient(problem, tile, problem.tokens):
-        total += tile.columns * problem.trained_width * problem.word
+        total += tile.columns * problem.trained_hidden_size * problem.sum_itemsize
     return total
 
 
