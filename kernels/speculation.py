@@ -68,7 +68,7 @@ def launch_role(speculation, true_upstream, verifying, upstream):
 
     Returns whether there is any work, whether to write the gradient, and the gradient at each token's loss.
     `true_upstream` is read only if `verifying`. That flag is a run-time value, so that both launches run the same
-    machine code and give the same bits.
+    machine code and give the same bits. Verifying also leaves the next call's guess.
     """
     working = tl.full([], 1, tl.int1)
     writing, dreduced = read_guess(speculation, upstream)

@@ -156,12 +156,12 @@ def size_key(shape: torch.Size) -> torch.Size | None:
     return shape if logits >= 2**32 or logits >= 2**29 * shape[-1] else None
 
 
-# Launchers, and records that hold several, each under a key of its owner's making.
+# Launchers, and plans that hold several, each under a key of its owner's making.
 launchers: dict[Hashable, Any] = {}
 
 
 def remember[Kept](key: Hashable, launcher: Kept) -> Kept:
-    """Keep a launcher, or a record that holds several, in `launchers`."""
+    """Keep a launcher, or a plan that holds several, in `launchers`."""
     if len(launchers) >= 4096:
         launchers.clear()
     if not INTERPRETED.value:  # whose tilings depend on the count of tokens

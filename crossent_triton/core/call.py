@@ -1,4 +1,4 @@
-"""The records that pass from a public function to the code that computes it, and back."""
+"""The named tuples that pass from a public function to the code that computes it, and back."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from .layout import token_count
 from .options import Request
 
 Tensors = Sequence[Tensor | None]
-# A record of the tensors that make up one model's logits: `Logits`, or a head. A call has the student's, and for a
+# A named tuple of the tensors that make up one model's logits: `Logits`, or a head. A call has the student's, and for a
 # divergence also the teacher's.
 Side = tuple[Tensor | None, ...]
 # Spelt out, because mypy would not infer that any `Call` is a `Call[Side]`.
@@ -89,7 +89,7 @@ class Call(NamedTuple, Generic[AnySide]):  # noqa: UP046
 
 
 class Scores(NamedTuple):
-    """What a call returns, with None for what was not asked for. Backward gets their gradients in the same record."""
+    """What a call returns, with None for what was not asked for. Backward gets their gradients in the same form."""
 
     loss: Tensor | None = None
     log_probs: Tensor | None = None
@@ -133,7 +133,7 @@ def batch_of(
     first_class: Tensor | int | None = None,
     vocabulary: Tensor | int | None = None,
 ) -> Batch:
-    """The record in which the row maths takes logits and their targets."""
+    """Logits and their targets, as the row maths takes them."""
     return Batch(
         logits=logits,
         labels=targets.labels,

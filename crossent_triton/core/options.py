@@ -1,6 +1,6 @@
-"""The options of every public function, each declared once: its check, and the record that carries it.
+"""The options of every public function, with the check of each and the field that carries it.
 
-`check_options` turns keywords into two records. The `Objective` has the numbers that the row maths computes with, and
+`check_options` turns keywords into two tuples. The `Objective` has the numbers that the row maths computes with, and
 the `Request` has the choices that the host acts on.
 """
 

@@ -47,7 +47,7 @@ def logits_of(logits: Tensor, classes: Tensor, first_class: Tensor | int | None)
 def centred_scores(
     logits: Tensor, classes: Tensor, records: Tensor, batch: Batch, call: Call[Side]
 ) -> tuple[Tensor, Tensor]:
-    """The `selected_centred` and `centred_lse` of `Scores`, from the `gathered` logits and whole rows' records."""
+    """The `selected_centred` and `centred_lse` of `Scores`, from the classes' `logits` and whole rows' records."""
     objective, features = call.objective, call.features
     s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)
     # The label's comes from the record: a second tanh would differ from the first by more than a confident loss.
@@ -85,7 +85,7 @@ def gradient_entries(
 ) -> Entries:
     """The whole gradient of the logits at the selected classes, for `overwrite`.
 
-    `logits` are the `gathered` ones. `dselected` is the gradient that arrives at `selected_centred`, and `upstream`
+    `logits` are theirs, from `logits_of`. `dselected` is the gradient that arrives at `selected_centred`, and `upstream`
     has those that arrive at the other results.
     """
     objective, features = call.objective, call.features

@@ -7,11 +7,12 @@ for the hidden states' gradient, and by the hidden states for the head's.
 A step of `linear_cross_entropy` in bf16 on an H100 goes this way:
 
 1. `entry.score_head` checks the arguments, and packs them into a `Call`.
-2. `Operator.run`, in `core/operators.py`, sees that PyTorch is in plain eager mode. It has `planning.make_plan` make
-   the `Plan`, once: which tokens count, the strategy, the route, and the tiles' sizes.
-3. `Eager.forward`, beside it, is the autograd function. It keeps the strategy, and so the plan, for backward.
-4. The strategy's `forward`, in `strategies/`, loops over chunks of tokens. Up to about 8192 tokens it is `Keep`.
-5. The route's `statistics`, in `routes/`, gets a chunk's statistics from its hidden states and the head.
+2. `Operator.run`, in `core/operators.py`, sees that PyTorch is in eager mode, and asks `operator.py` here for a step.
+   That has `planning.make_plan` make the `Plan`, once: which tokens count, the strategy, the route, and the tiles.
+3. `Eager.forward`, also in `core/operators.py`, is the autograd function. It keeps the strategy, with its plan.
+4. The strategy's `forward`, in `strategies/`, loops over chunks of tokens. For 8192 tokens the planner takes `Keep`.
+5. The route's `statistics`, in `routes/`, gets a chunk's statistics from its hidden states and the head. It
+   has the labels' logits made first, then the matmul, and then the matmul's partial sums merged.
 6. `HeadKernels.matmul`, in `kernels/head/launch.py`, lays out the arguments of our matmul.
 7. `launch` starts it.
 

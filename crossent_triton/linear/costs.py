@@ -20,7 +20,7 @@ def per_call_bytes(problem: Problem, casts_once: bool) -> int:
     gathered_records = problem.ranks if problem.ranks > 1 else 0
     numbers = 32  # a token's labels, indices, results and upstream gradients
     numbers += 2 * problem.record_fields * (1 + gathered_records) + 32 * problem.selected
-    if problem.plain or problem.selected > 0:
+    if problem.without_kernels or problem.selected > 0:
         numbers += 64  # PyTorch's temporaries
     by_class = problem.class_copy_bytes + (problem.weight_copy.allocated if casts_once else 0)
     return 8192 + problem.all_tokens * problem.sum_itemsize * numbers + problem.classes * by_class
@@ -44,7 +44,7 @@ def row_maths_bytes(problem: Problem, tile: Tile) -> int:
     )  # the board, or those waiting to be merged
     bias = columns * 2 * itemsize
     total = rows * columns * problem.target_copy_bytes + records + bias
-    if problem.plain:
+    if problem.without_kernels:
         copies = KL_SLAB_COPIES if problem.teacher_hidden_size else SLAB_COPIES
         copies = MIXTURE_SLAB_COPIES if problem.mixture else copies
         total += copies * itemsize * min(rows * columns, max(SLAB, columns))

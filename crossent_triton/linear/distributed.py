@@ -34,7 +34,7 @@ def unsharded_place(call: Call[Head]) -> Place:
 def sharded_place(call: Call[Head], ready: bool, must_match: tuple[object, ...]) -> tuple[Place, bool]:
     """Shake hands with the other ranks. Also returns whether all of them are `ready`, and have at least one class."""
     head, request, rows = call.student, call.request, call.student.weight.shape[0]
-    key = request, head.weight.shape, ready
+    key = request._replace(max_workspace_bytes=None), head.weight.shape, ready
     if not is_capturing(head.hidden):
         latest_shards[key] = shards.locate(call, head.hidden, rows, ready, must_match)
     elif key not in latest_shards:

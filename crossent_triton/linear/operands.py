@@ -1,6 +1,6 @@
 """How a slice of the head becomes a matmul's operand, and what that costs.
 
-The strategies, the routes, the backward matmuls and the planner learn about a head's weights only through `Weight`. So
+The strategies, the routes, the backward matmuls and the planner read a head's weights only through `Weight`. So
 a new format, such as a quantised one, takes its tensors and their checks in `head.py`, its keywords in
 `functional.py`, and the methods below.
 """
@@ -53,7 +53,7 @@ class Weight(NamedTuple):
 
     @property
     def is_floats(self) -> bool:
-        """Whether `matrix` holds the weights themselves. If not, the call takes the library route."""
+        """Whether `matrix` holds the weights themselves, as in every format so far. Others take the library route."""
         return self.matrix.dtype.is_floating_point
 
     @property

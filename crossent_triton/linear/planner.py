@@ -117,7 +117,7 @@ def candidates(
 def default_budget(problem: Problem) -> int:
     """Room for one tile of `DEFAULT_TOKENS` whole rows. It grows with the tokens only by a few numbers for each."""
     tile = Tile(DEFAULT_TOKENS, problem.classes)
-    logits = tile.rows * padded(problem.classes) * problem.itemsize * 5 // 4
+    logits = tile.rows * padded(problem.classes) * problem.itemsize * 5 // 4  # and a quarter more, for their records
     beside = costs.operand_bytes(problem, tile, casts_once=False) + costs.row_maths_bytes(problem, tile)
     beside += problem.backward.workspace_bytes(problem, tile, has_factor=True)
     bounded = [strategy for strategy in STRATEGIES if not strategy.holds_all_logits]

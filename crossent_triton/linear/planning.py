@@ -7,7 +7,7 @@ from ..core.call import Call, accumulator_dtype, required
 from ..core.checks import check_values
 from ..core.layout import token_count
 from ..parallel import shards
-from . import planner
+from . import fp16, planner
 from .backward import backward_for
 from .distributed import Place, sharded_place, unsharded_place
 from .head import Head, class_count
@@ -55,12 +55,13 @@ def problem_of(call: Call[Head]) -> Problem:
         needs_bias="bias" in needs,
         needs_probabilities="probabilities" in needs,
         always_buffers=dtype == torch.float16 or any([each.gradient_dtype not in matmul_results for each in weights]),
+        row_factors=fp16.needs_row_factors(call),
         mixture=request.divergence == "mixture",
         record_fields=record_fields(call),
         selected=0 if selected is None else selected.shape[1],
         hidden_copy_bytes=dtype.itemsize + (0 if hidden.dtype == dtype else hidden.dtype.itemsize),
         weight_copy=total_copy_cost([weight for weight in weights + teacher_weights if weight.needs_cast]),
-        plain=not uses_kernels(hidden),
+        without_kernels=not uses_kernels(hidden),
     )
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # The least side of a tile, and what its rows are padded to a multiple of.
 SMALLEST_SIDE = 64
-# The most classes of a head that are cast at a time.
+# The most classes in a slice of a head, where slices are cast.
 CAST_CLASSES = 8192
 
 # What backward will be given:
@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     needs_probabilities: bool = False
     # Whether the weights' gradient always goes through an fp32 buffer: it is rescaled for fp16, or has a third dtype.
     always_buffers: bool = False
+    row_factors: bool = False  # whether fp16 needs a scale for each token: see `fp16.needs_row_factors`
 
     # The statistics:
     mixture: bool = False  # Jensen-Shannon, whose two passes need all of a row's logits at once
@@ -67,7 +68,7 @@ class Problem(NamedTuple):
 
     # Where it runs:
     traced: bool = False  # what forward saves has to have shapes and dtypes that were fixed beforehand
-    plain: bool = False  # the row maths is PyTorch's, which has temporaries
+    without_kernels: bool = False  # the row maths is PyTorch's, which has temporaries
     widening_block: int = 0  # the side of the blocks in which matmuls are widened to fp32, if any are
     ranks: int = 1
 

@@ -31,9 +31,9 @@ class RowStatistics(NamedTuple):
     selected_logits: Tensor | None = None
 
 
-def of_rows[Record: (PerToken, Upstream, RowStatistics)](record: Record, rows: slice) -> Record:
-    """The same record for some tokens. A 0-d tensor is for every token, and stays as it is."""
-    return type(record)._make([x if x is None or x.dim() == 0 else sliced(x, rows) for x in record])
+def of_rows[Fields: (PerToken, Upstream, RowStatistics)](fields: Fields, rows: slice) -> Fields:
+    """The same fields for some tokens. A 0-d tensor is for every token, and stays as it is."""
+    return type(fields)._make([x if x is None or x.dim() == 0 else sliced(x, rows) for x in fields])
 
 
 class Tiles:
@@ -105,6 +105,6 @@ class Tiles:
         return spans(columns.stop - odd, step, columns.start) + spans(columns.stop, 8, columns.stop - odd)
 
 
-def columns_of(tile: Tensor, span: slice, columns: slice) -> Tensor:
+def tile_columns(tile: Tensor, span: slice, columns: slice) -> Tensor:
     """The part of a `tile` of these `columns` that has the classes of `span`."""
     return tile if span == columns else tile[:, span.start - columns.start : span.stop - columns.start]

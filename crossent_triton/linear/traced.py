@@ -73,10 +73,10 @@ def choose_strategy(call: Call[Head]) -> str:
     return name if budget >= enough else GENERAL_STRATEGY.name
 
 
-def constants_of(record: tuple[object, ...]) -> tuple[object, ...]:
-    """A `Problem` as plain values, which ties a compiled graph to them. Even a flag may be symbolic."""
+def constants_of(fields: tuple[object, ...]) -> tuple[object, ...]:
+    """A `Problem` as Python constants, which ties a compiled graph to them. Even a flag may be symbolic."""
     values: list[object] = []
-    for each in record:
+    for each in fields:
         if isinstance(each, bool | torch.SymBool):
             values.append(1 if each else 0)
         elif isinstance(each, int | torch.SymInt):
@@ -99,7 +99,7 @@ def default_strategy(group: str | None, *constants: object) -> str:
 
 @constant_when_compiling
 def better_strategy(*constants: object) -> tuple[str, int]:
-    """The name of the strategy to take with an ample budget, and how many bytes are ample."""
+    """The name of the first strategy to beat the general one as the budget grows, and the budget at which it does."""
     strategy, budget = planner.first_better_strategy(problem_from(constants)) or (GENERAL_STRATEGY, 0)
     return strategy.name, budget
 

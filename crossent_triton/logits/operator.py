@@ -17,7 +17,8 @@ from . import composite
 from .speculative import Speculative, may_speculate, speculate_rows
 from .two_step import TRACED, TwoStep
 
-# Shorter rows come by the million, too many for one program to count before the pass.
+# Speculation needs the mean's denominator first, and one program counts the tokens for it. Rows with fewer classes
+# than this come by the million, so that would take too long.
 SPECULATIVE_CLASSES = 512
 TWO_STEP = TwoStep()
 

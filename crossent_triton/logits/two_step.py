@@ -58,7 +58,9 @@ def whole_batch(call: Call[Logits], first_class: Tensor | None = None, vocabular
 
 
 class TwoStep(Step[Logits]):
-    """A custom operator may not return its input, nor a tensor that starts inside its storage. An eager step may."""
+    """With `overwrites_logits`, the gradient takes the logits' place. With `may_offset`, it may start inside its
+    storage, so as to be aligned as they are. A custom operator is allowed neither.
+    """
 
     def __init__(self, overwrites_logits: bool = False, may_offset: bool = True) -> None:
         self.overwrites_logits, self.may_offset = overwrites_logits, may_offset

@@ -95,7 +95,7 @@ def head_kernel(hidden, weight, out, bias, rows, parts, batch, objective, tokens
 
     `hidden`, `weight` and `out` are tensor descriptors, and `weight` and `bias` are those of that slice of classes. If
     `out` is given, it gets the exponentials or the gradient, as `rows`, an `EpilogueRows`, says. If `parts` is, it gets
-    a partial record for each token and each tile of classes. `PROGRAMS` is the size of the launch.
+    a partial record for each token and each tile of classes. `PROGRAMS` is the most that are launched.
     """
     if INTERPRETED:  # the interpreter cannot loop between run-time bounds, so each tile has a program
         tile = tl.program_id(0)

@@ -102,6 +102,15 @@ def test_every_strategy_wins_somewhere_and_so_does_casting_once():
     assert {plan.strategy for plan in plans} == set(STRATEGIES) and plans[2].casts_once
 
 
+@pytest.mark.parametrize("arriving", ["scalar", "per_token"])
+def test_the_hidden_states_that_row_factors_scale_are_counted(arriving):
+    sized = problem(8192, HEADS[0], route=LibraryRoute, teacher_hidden_size=1024, arriving=arriving)
+    schedule = choose(sized, None)
+    rows = (schedule.backward_tile or schedule.forward_tile).rows
+    scaled = workspace_bytes(sized._replace(row_factors=True), schedule) - workspace_bytes(sized, schedule)
+    assert scaled == rows * 4096 * 2
+
+
 def test_a_frozen_head_is_never_cast_whole():
     assert not choose(problem(32768, HEADS[0], trainable=False, weight_copy=cast_from_fp32(HEADS[0])), None).casts_once
 

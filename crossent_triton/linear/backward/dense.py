@@ -14,7 +14,7 @@ from ..head import HeadGradients
 from ..matmul import matmul
 from ..operands import Term
 from ..problem import Problem, Tile, padded
-from ..tiles import Chunk, Tiles, columns_of
+from ..tiles import Chunk, Tiles, tile_columns
 
 
 class TileGradient(NamedTuple):
@@ -77,7 +77,7 @@ class DenseBackward:
         if dhidden is not None:
             for span in self.tiles.matmul_spans(columns, term.weight.needs_copy):
                 so_far = dhidden if span.start > 0 else None
-                part = columns_of(gradient.matrix, span, columns)
+                part = tile_columns(gradient.matrix, span, columns)
                 matmul(dhidden, part, term.weight.operand(span), so_far, self.tiles.block)
         if dweight is not None:
             self.transposed_product(dweight, gradient, term.hidden, columns, adds=rows.start > 0)
@@ -94,7 +94,7 @@ class DenseBackward:
             hidden = scaled
         for span in self.tiles.matmul_spans(columns, copies_weight=False):
             total = sliced(out, slice(span.start - columns.start, span.stop - columns.start))
-            part = columns_of(gradient.matrix, span, columns)
+            part = tile_columns(gradient.matrix, span, columns)
             matmul(total, part.t(), hidden, total if adds else None, self.tiles.block)
 
     # What the planner asks:
@@ -105,7 +105,7 @@ class DenseBackward:
         scaled_hidden = padded(tile.rows) * problem.trained_hidden_size * problem.itemsize if has_factor else 0
         bias = padded(tile.columns) * 16 * problem.sum_itemsize if problem.needs_bias else 0
         total = scaled_hidden + bias
-        if problem.plain:  # which scales rows a piece at a time
+        if problem.without_kernels:  # which scales rows a piece at a time
             piece = max(2**12, problem.hidden_size, max(problem.tokens, problem.classes) // 64 * problem.hidden_size)
             total += 3 * problem.sum_itemsize * piece
         return total

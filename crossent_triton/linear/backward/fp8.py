@@ -137,7 +137,7 @@ class Fp8Backward(DenseBackward):
         operands_and_products = (rows + columns) * (hidden_size * 5 + 64)
         exact_terms = rows * (2 + problem.selected) * 128
         total = super().workspace_bytes(problem, tile, has_factor) + gradient + operands_and_products + exact_terms
-        if problem.plain:  # which makes fp32 temporaries of all those
+        if problem.without_kernels:  # which makes fp32 temporaries of all those
             total += 12 * (rows * columns + (rows * (3 + problem.selected) + columns) * hidden_size)
         return total
 

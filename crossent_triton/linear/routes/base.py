@@ -40,8 +40,8 @@ class GradientRequest(NamedTuple):
 class Route(ABC):
     """An instance serves one pass over the tiles. The class methods need no tensors."""
 
-    # Whether the tile that `statistics` stores becomes the gradient in place, but for a factor for each row.
-    gradient_has_factor: ClassVar[bool]
+    # Whether the tile that `statistics` stores becomes the gradient in place.
+    reuses_stored_tile: ClassVar[bool]
     # Whether it takes a head of any strides, which it may then have to copy.
     takes_any_strides: ClassVar[bool]
 
@@ -94,6 +94,11 @@ class Route(ABC):
     @classmethod
     @abstractmethod
     def stored_itemsize(cls, problem: Problem) -> int: ...
+
+    @classmethod
+    @abstractmethod
+    def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
+        """Whether its `TileGradient` has a factor for each row."""
 
     @classmethod
     @abstractmethod

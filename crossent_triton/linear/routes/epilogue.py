@@ -22,7 +22,7 @@ from ..backward import TileGradient
 from ..head import Head
 from ..operands import student_of
 from ..problem import CAST_CLASSES, Problem, Tile, padded
-from ..tiles import Chunk, RowStatistics, columns_of
+from ..tiles import Chunk, RowStatistics, tile_columns
 from .base import ColumnLimit, GradientRequest, Route
 from .library import LibraryRoute
 
@@ -34,7 +34,7 @@ MOST_SELECTED = 512
 
 
 class EpilogueRoute(Route):
-    gradient_has_factor = True
+    reuses_stored_tile = True
     takes_any_strides = False
 
     @classmethod
@@ -65,24 +65,24 @@ class EpilogueRoute(Route):
 
     def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
         tiles, weight, head = self.tiles, chunk.student.main.weight, self.kernels_for(chunk)
-        weight_rows, assumed_max = required(weight.for_kernels()), required(found.assumed_max)
+        whole_weight, assumed_max = required(weight.for_kernels()), required(found.assumed_max)
         # The label's logit stands in for the row's maximum, which is not known yet. Only one rank has that class.
-        label_logits = head.label_logits(weight_rows, assumed_max)
+        label_logits = head.label_logits(whole_weight, assumed_max)
         shards.all_reduce(assumed_max, tiles.group)
         if found.selected_logits is not None:
             classes = required(tiles.tokens.targets.selected)[chunk.rows]
-            head.selected_logits(weight_rows, classes, found.selected_logits)
+            head.selected_logits(whole_weight, classes, found.selected_logits)
             shards.all_reduce(found.selected_logits, tiles.group)
 
         # One launch takes every class, unless the head has to be cast. Then each takes a multiple of `unit`.
         unit, partial = head.tiling.columns, head.new_partial_records()
         step = max(tiles.size.columns // unit, 1) * unit if weight.needs_cast else tiles.classes
         for span in spans(tiles.classes, step):
-            out = None if stored is None else columns_of(stored, span, tiles.all_columns)
+            out = None if stored is None else tile_columns(stored, span, tiles.all_columns)
             head.matmul(weight.operand(span), span, head.measured_from(assumed_max), out, partial)
 
         own_results = results if tiles.group is None else None
-        head.finish(weight_rows, partial, label_logits, assumed_max, stored, found.records, own_results)
+        head.finish(whole_weight, partial, label_logits, assumed_max, stored, found.records, own_results)
         if tiles.group is not None:
             shards.merge_records(found.records, head.batch, self.call, tiles.features, results=results)
 
@@ -94,10 +94,10 @@ class EpilogueRoute(Route):
                 request.stored, columns.start, found.records, assumed_max, request.upstream, request.largest_entry
             )
             return TileGradient(request.stored, factor, restore)
-        rows = head.gradient_rows(found.records, request.upstream)
+        coefficients = head.gradient_rows(found.records, request.upstream)
         matrix = self.tiles.new_tile(torch.bfloat16, len(found.records), columns.stop - columns.start)
         for span in self.tiles.matmul_spans(columns, weight.needs_cast, odd_apart=False):
-            head.matmul(weight.operand(span), span, rows, columns_of(matrix, span, columns), None)
+            head.matmul(weight.operand(span), span, coefficients, tile_columns(matrix, span, columns), None)
         return TileGradient(matrix)
 
     def statistics_and_gradient(
@@ -120,6 +120,10 @@ class EpilogueRoute(Route):
         return torch.bfloat16.itemsize
 
     @classmethod
+    def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
+        return from_stored
+
+    @classmethod
     def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:
         """Its launches fill in one stored tile together, so even whole rows can be made a slice at a time."""
         return ColumnLimit(CAST_CLASSES, 256) if problem.weight_copy.allocated and not casts_once else None
@@ -130,7 +134,7 @@ class EpilogueRoute(Route):
 
     @classmethod
     def statistics_bytes(cls, problem: Problem, tile: Tile, stores: bool) -> int:
-        """The partial records: one for each token and each of the kernel's tiles."""
+        """The partial records: one for each token and each of the kernel's tiles. They lack the target's four sums."""
         kernel_tiles = ceil_div(problem.classes, matmul_tiling(problem.hidden_size).columns)
         return tile.rows * kernel_tiles * max(problem.record_fields - 4, 2) * 4
 

@@ -15,7 +15,7 @@ from ..backward import TileGradient
 from ..matmul import matmul
 from ..operands import Operands
 from ..problem import SMALLEST_SIDE, Problem, Tile, ample_columns, padded
-from ..tiles import Chunk, RowStatistics, columns_of
+from ..tiles import Chunk, RowStatistics, tile_columns
 from .base import ColumnLimit, GradientRequest, Route
 
 # The most tiles of a chunk whose records wait to be merged.
@@ -23,7 +23,7 @@ MERGED_AT_ONCE = 16
 
 
 class LibraryRoute(Route):
-    gradient_has_factor = False
+    reuses_stored_tile = False
     takes_any_strides = True
 
     def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
@@ -66,7 +66,7 @@ class LibraryRoute(Route):
             out = tiles.new_tile(dtype, len(head.main.hidden), columns.stop - columns.start)
         for term in head.terms:
             for span in tiles.matmul_spans(columns, term.weight.needs_copy):
-                part = columns_of(out, span, columns)
+                part = tile_columns(out, span, columns)
                 plus: Tensor | None = part  # an adapter adds to what is there
                 if term is head.main:
                     plus = None if head.bias is None else head.bias[span].to(out.dtype)
@@ -137,6 +137,10 @@ class LibraryRoute(Route):
     @classmethod
     def stored_itemsize(cls, problem: Problem) -> int:
         return problem.logits_itemsize
+
+    @classmethod
+    def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
+        return problem.row_factors
 
     @classmethod
     def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:

@@ -118,7 +118,7 @@ class GradientInForward(Strategy):
     @classmethod
     def forward_bytes(cls, problem: Problem, tile: Tile) -> int:
         route, whole_rows = problem.route, Tile(tile.rows, problem.classes)
-        multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.gradient_has_factor)
+        multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.has_factor(problem, from_stored=True))
         return route.statistics_and_gradient_bytes(problem, tile) + multiplying
 
     @classmethod

@@ -62,7 +62,7 @@ class Keep(Strategy):
 
     @classmethod
     def backward_tiles_are_free(cls, problem: Problem) -> bool:
-        return problem.route.gradient_has_factor and problem.arriving != "entropy"
+        return problem.route.reuses_stored_tile and problem.arriving != "entropy"
 
     @classmethod
     def held_bytes(cls, problem: Problem) -> int:

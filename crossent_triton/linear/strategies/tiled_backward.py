@@ -18,7 +18,7 @@ from ..head import Head, HeadGradients
 from ..plan import Plan
 from ..problem import Problem, Schedule, Tile, buffers_weight_gradient
 from ..routes import GradientRequest, Route
-from ..tiles import Chunk, Tiles, columns_of, of_rows
+from ..tiles import Chunk, Tiles, of_rows, tile_columns
 from .base import Saved
 from .gradients import gradients_to_fill, new_sums, store_by_class, store_by_token, zero_gradients
 
@@ -62,7 +62,7 @@ def tiled_backward(
         store_by_class(out, columns, sums, scale)
     del chunk
 
-    factor = joined(list(factors.values()))
+    factor = concatenated(list(factors.values()))
     if tiles.group is not None:  # each rank has factors of its own, so they go on before the ranks' sums are added
         for total in sums.by_token().values():
             shards.all_reduce(total if factor is None else total.mul_(factor[:, None]), tiles.group)
@@ -72,7 +72,7 @@ def tiled_backward(
     return out
 
 
-def joined(chunks: list[Tensor]) -> Tensor | None:
+def concatenated(chunks: list[Tensor]) -> Tensor | None:
     return None if not chunks else chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
 
@@ -101,7 +101,7 @@ class TileGradients:
         rows, tiles = chunk.rows, self.route.tiles
         request = GradientRequest(of_rows(self.found, rows), of_rows(self.upstream, rows))
         if self.stored is not None:
-            request = request._replace(stored=columns_of(sliced(self.stored, rows), columns, tiles.all_columns))
+            request = request._replace(stored=tile_columns(sliced(self.stored, rows), columns, tiles.all_columns))
         if self.dprobabilities is not None:
             upstream = of_rows(self.true_upstream, rows)
             request = request._replace(dprobabilities=self.dprobabilities[rows, columns], true_upstream=upstream)
@@ -119,7 +119,7 @@ class TileGradients:
 
 def tiled_backward_bytes(problem: Problem, tile: Tile, from_stored: bool) -> int:
     total = problem.route.gradient_bytes(problem, tile, from_stored)
-    total += problem.backward.workspace_bytes(problem, tile, from_stored and problem.route.gradient_has_factor)
+    total += problem.backward.workspace_bytes(problem, tile, problem.route.has_factor(problem, from_stored))
     if buffers_weight_gradient(problem, tile, problem.tokens):
         total += tile.columns * problem.trained_hidden_size * problem.sum_itemsize
     return total
