@@ -85,8 +85,8 @@ def gradient_entries(
 ) -> Entries:
     """The whole gradient of the logits at the selected classes, for `overwrite`.
 
-    `logits` are theirs, from `logits_of`. `dselected` is the gradient that arrives at `selected_centred`, and `upstream`
-    has those that arrive at the other results.
+    `logits` are theirs, from `logits_of`. `dselected` is the gradient that arrives at `selected_centred`, and
+    `upstream` has those that arrive at the other results.
     """
     objective, features = call.objective, call.features
     s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)
