@@ -6,6 +6,7 @@ The head's PyTorch matmuls are skipped too. What other operators remain run on C
 
 import argparse
 import functools
+import math
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from torch import Tensor
 import crossent_triton as ct
 
 TOKENS, WIDTH, CLASSES = 32, 64, 2048
+STEPS_A_RUN = 10
 
 
 def use_idle_driver() -> None:
@@ -68,7 +70,7 @@ def step_of(loss_of: Callable[[], Tensor], *leaves: Tensor) -> Callable[[], obje
     return step
 
 
-def steps() -> dict[str, Callable[[], object]]:
+def every_step() -> dict[str, Callable[[], object]]:
     shapes = (TOKENS, CLASSES), (TOKENS, WIDTH), (CLASSES, WIDTH)
     logits, hidden, head = (torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
     labels, frozen = torch.arange(TOKENS), head.detach()
@@ -93,31 +95,35 @@ def steps() -> dict[str, Callable[[], object]]:
     }
 
 
-def microseconds(step: Callable[[], object], runs: int, steps_a_run: int) -> float:
-    """The least of the runs' means, which is the one that other processes disturbed least."""
-    step()  # compiles
-    means = []
+def microseconds(steps: dict[str, Callable[[], object]], runs: int) -> dict[str, float]:
+    """Each step's time in its fastest run. The steps take turns, so that all share the machine's quiet moments."""
+    least = dict.fromkeys(steps, math.inf)
+    for step in steps.values():
+        step()  # compiles
     for _ in range(runs):
-        start = time.perf_counter()
-        for _ in range(steps_a_run):
-            step()
-        means.append((time.perf_counter() - start) / steps_a_run)
-    return 1e6 * min(means)
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(STEPS_A_RUN):
+                step()
+            least[name] = min(least[name], 1e6 * (time.perf_counter() - start) / STEPS_A_RUN)
+    return least
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
-    parser.add_argument("--runs", type=int, default=300, help="of 10 steps each")
+    parser.add_argument("--runs", type=int, default=300, help=f"of {STEPS_A_RUN} steps each")
     parser.add_argument("--only", default="", metavar="TEXT", help="the steps with this in their name")
     arguments = parser.parse_args(argv)
     use_idle_driver()
     torch.set_num_threads(1)
     # A CPU's bf16 matmuls all go through this function.
     with mock.patch("crossent_triton.linear.matmul.matmul_in_fp32_blocks", lambda *operands: None):
-        print("| Step | Host time, µs |\n|---|---|")
-        for name, step in steps().items():
-            if arguments.only in name:
-                print(f"| {name} | {microseconds(step, arguments.runs, 10):.0f} |", flush=True)
+        times = microseconds(
+            {name: step for name, step in every_step().items() if arguments.only in name}, arguments.runs
+        )
+    print("| Step | Host time, µs |\n|---|---|")
+    for name, each in times.items():
+        print(f"| {name} | {each:.0f} |")
 
 
 if __name__ == "__main__":

@@ -154,7 +154,8 @@ def strategy_and_saved(call: Call[Head], slots: Tensors) -> tuple[Strategy, Tens
     numbers, indices, *flat = slots
     plan, covers_needs = deserialised(required(numbers), required(indices), call)
     if not covers_needs:  # the graph was traced for other gradients, or for none
-        plan = plan_for(call, problem_of(call), plan.route, plan.place, plan.tokens, GENERAL_STRATEGY)
+        usable = plan.schedule.strategy if plan.schedule.strategy.serves_any_needs else GENERAL_STRATEGY
+        plan = plan_for(call, problem_of(call), plan.route, plan.place, plan.tokens, usable)
     saved, strategy = unflattened(flat), plan.schedule.strategy
     return strategy(plan), saved._replace(own=saved.own[: strategy.own_tensor_count]).flat()
 

@@ -53,11 +53,17 @@ def binary_cross_entropy_with_logits(
             if not broadcasts(factor.shape, input.shape):
                 raise ValueError(f"{name} of shape {list(factor.shape)} does not broadcast to {list(input.shape)}")
             fused = fused and not factor.requires_grad and factor.device == input.device
-    fused = fused and not dtensor.any_among(input, target, weight, pos_weight)
+    split = None
+    if dtensor.any_among(input, target, weight, pos_weight):
+        split = dtensor.split_elements(input, objective, request)
+        input, target = (required(dtensor.local_elements(each, split)) for each in (input, target))
+        weight, pos_weight = (dtensor.local_elements(each, split) for each in (weight, pos_weight))
+        request, fused = split.request, fused and input.numel() > 0
     if fused:
         input, target = input.contiguous(), target.contiguous()
     call = Call(WeightedLogits(input, weight, pos_weight), Targets(probabilities=target), None, objective, request)
-    return required((OPERATOR.run(call) if fused else by_pytorch(call)).loss)
+    scores = OPERATOR.run(call) if fused else by_pytorch(call)
+    return required((scores if split is None else dtensor.assembled(scores, split)).loss)
 
 
 def broadcasts(shape: torch.Size, to: torch.Size) -> bool:

@@ -180,6 +180,28 @@ def split_logits(
     return local, local_teacher, with_local_targets(split, classes, own_classes, local)
 
 
+def split_elements(logits: Tensor, objective: Objective, request: Request) -> Split:
+    """For a loss in which each element stands alone, and so counts as a token."""
+    if not is_dtensor(logits):
+        raise ValueError("another argument is a DTensor but the input is not: pass all as DTensors, or none")
+    split = Split(Given(), objective, request, logits.device_mesh, sharded_dims("input", logits), logits.shape)
+    if request.reduction != "mean":
+        return split
+    return split._replace(request=request._replace(reduction="sum"), denominator=logits.numel())
+
+
+def local_elements(tensor: Tensor | None, split: Split) -> Tensor | None:
+    """This rank's part of a tensor that broadcasts to the logits of `split_elements`."""
+    if tensor is None:
+        return None
+    shape = split.token_shape
+    tensor = tensor[(None,) * (len(shape) - tensor.dim())]
+    dims = [dim if dim is not None and tensor.shape[dim] == shape[dim] else None for dim in split.token_dims]
+    # Along a split dimension that it broadcasts over, each rank has all of it, and adds a part to its gradient.
+    broadcast_dims = [dim if own is None else None for dim, own in zip(split.token_dims, dims, strict=True)]
+    return local_part(tensor, split.mesh, dims, summed_over(broadcast_dims, dims))
+
+
 def assembled(scores: Scores, split: Split) -> Scores:
     """The results of all ranks' tokens, from those of this rank's."""
     mesh, from_local = split.mesh, torch.distributed.tensor.DTensor.from_local

@@ -89,7 +89,11 @@ def test_a_graph_gives_other_gradients_than_it_was_traced_for(strategy, traced_f
 
     graph = make_fx(lambda *tensors: ct.linear_cross_entropy(*tensors))(*needing(traced_for), target)
     ours, exact = needing(run_for), [leaf(each.detach().double()) for each in matrices]
-    graph(*ours, target).backward()
+    loss = graph(*ours, target)
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    if strategy == "keep" and any(traced_for) and has_epilogue():  # the logits are not made again
+        assert counter.get_total_flops() == sum(run_for) * 2 * int((target >= 0).sum()) * matrices[1].numel()
     oracle.linear_cross_entropy(*exact, target).backward()
     for matrix, expected in zip(ours, exact, strict=True):
         assert not matrix.requires_grad or oracle.relative_error(matrix.grad, expected.grad) < 5e-3

@@ -1,5 +1,7 @@
 """Checks of DTensor arguments, DDP, FSDP2 and tensor parallelism."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -34,6 +36,20 @@ def check_dtensor_logits(mesh, *dims, reduction="mean"):
     assert relative_error(ours.grad.full_tensor(), exact.grad) < 1e-5
 
 
+def check_dtensor_binary(mesh, dim, reduction):
+    """The shards are uneven, and on three ranks one is empty. Only the logits are a DTensor."""
+    whole, target, weight, pos_weight = randn(7, 2), leaf(randn(7, 2).sigmoid()), randn(7, 1).abs(), randn(2).abs()
+    ours, exact, exact_target = spread(whole, mesh, dim), oracle.double(whole), oracle.double(target)
+    loss = ct.binary_cross_entropy_with_logits(ours, target, weight, reduction=reduction, pos_weight=pos_weight)
+    expected = nn.functional.binary_cross_entropy_with_logits(
+        exact, exact_target, weight.double(), reduction=reduction, pos_weight=pos_weight.double()
+    )
+    oracle.assert_value(loss.full_tensor(), expected)
+    (loss.full_tensor().sum() + expected.sum()).backward()
+    assert relative_error(ours.grad.full_tensor(), exact.grad) < 1e-5
+    assert relative_error(target.grad, exact_target.grad) < 1e-5
+
+
 def dtensor_logits():
     from torch.distributed.tensor import DTensor, Partial
 
@@ -45,6 +61,11 @@ def dtensor_logits():
     oracle.assert_value(
         ct.cross_entropy(spread(whole, mesh, 0), soft).full_tensor(), oracle.cross_entropy(whole.double(), soft)
     )
+    for dim, reduction in itertools.product((0, 1, None), ("mean", "none")):
+        check_dtensor_binary(mesh, dim, reduction)
+    infinite = whole.index_fill(1, torch.tensor([0], device=DEVICE), -torch.inf)
+    nothing = ct.cross_entropy(spread(infinite, mesh, 0), torch.zeros_like(labels(7, 5)), normalizer=0)
+    assert nothing.full_tensor() == 0
     with pytest.raises(ValueError, match="redistribute"):
         ct.cross_entropy(DTensor.from_local(whole, mesh, [Partial()]), labels(7, 5))
     with pytest.raises(ValueError, match=r"target must have shape \[7\]"):

@@ -68,6 +68,7 @@ class Strategy(Step[Head]):
     own_tensor_count: ClassVar[int] = 0  # how many `new_own_tensors` returns
     needs_whole_rows: ClassVar[bool]  # whether forward needs all of a row's logits at once
     holds_all_logits: ClassVar[bool] = False  # so that its memory grows with the tokens, without a limit
+    serves_any_needs: ClassVar[bool] = True  # whether what it saves also gives gradients that forward did not expect
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

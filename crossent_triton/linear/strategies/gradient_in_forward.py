@@ -30,6 +30,7 @@ class GradientInForward(Strategy):
     name = "gradient_in_forward"
     own_tensor_count = 1 + len(HeadGradients._fields)
     needs_whole_rows = True
+    serves_any_needs = False
 
     @classmethod
     def new_own_tensors(cls, call: Call[Head], route: type[Route], tokens: int, classes: int) -> Tensors:
