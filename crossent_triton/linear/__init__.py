@@ -1,4 +1,4 @@
-"""The output layer and the loss together, so that the logits of all tokens never have to exist in fp32.
+"""The output layer and the loss together, so that the logits can be made and used a piece at a time.
 
 The logits are a matrix of tokens by classes. It is visited a rectangle, or *tile*, at a time. Forward reduces each
 tile to a few statistics a token, which give the loss. Backward makes the tile's gradient, and multiplies it by the head
