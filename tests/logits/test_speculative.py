@@ -86,7 +86,7 @@ def step_and_state(monkeypatch, loss_of, logits):
         launches, "Speculation", lambda *fields: seen.append(fields[0]) or speculation.Speculation(*fields)
     )
     loss = loss_of(logits := leaf(logits))
-    failed, written = seen[-1][speculation.FAILED.value].item() != 0, loss.grad_fn.unverified[0].clone()
+    failed, written = seen[-1][speculation.FAILED.value].item() != 0, loss.grad_fn.step.unverified[0].clone()
     return (loss.detach(), *torch.autograd.grad(loss, logits)), failed, written
 
 
