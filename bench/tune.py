@@ -28,12 +28,22 @@ Setting = dict[str, Any]  # values for some of the constants in `tiling`, by nam
 CONSTANTS = ("PART", "STREAMING", "LAG_BYTES", "BINARY_BLOCK", "MATMULS", "MATMUL_GROUP")
 # These packages copy BINARY_BLOCK and MATMUL_GROUP as they are imported, so each setting imports them again.
 FAMILIES = ("crossent_triton.kernels.binary", "crossent_triton.kernels.head")
-MATMULS = [
-    Matmul(rows=rows, columns=columns, depth=64, stores=stores, warps=warps, stages=stages, resident=resident)
+# The candidates for a card that has tensor descriptors, and for one that loads through pointers.
+WITH_DESCRIPTORS = [
+    Matmul(rows=rows, columns=columns, depth=64, stores=stores, warps=warps, stages=stages, resident=resident,
+           descriptors=True)
     for rows, columns, warps, resident, stages, stores in [
         *((128, 256, 8, 1, *staging) for staging in [(3, 1), (3, 2), (4, 2), (4, 4)]),
         *((256, 128, 8, 1, *staging) for staging in [(3, 1), (4, 2)]),
         *((128, 128, 4, 2, *staging) for staging in [(3, 2), (3, 4)]),
+    ]
+]  # fmt: skip
+WITH_POINTERS = [  # each fits 99 KB of shared memory
+    Matmul(rows=rows, columns=columns, depth=depth, stores=4, warps=warps, stages=stages, resident=0, descriptors=False)
+    for rows, columns, warps, depth, stages in [
+        *((128, 128, 4, *staging) for staging in [(32, 3), (32, 4), (32, 5), (64, 3), (64, 4)]),
+        (128, 128, 8, 64, 3),
+        *((*sides, 8, *staging) for sides in [(256, 128), (128, 256)] for staging in [(32, 3), (32, 4), (64, 3)]),
     ]
 ]
 # For a rehearsal: rows that are wide enough to be cut into parts.
@@ -61,16 +71,21 @@ def sweeps(tiny: bool) -> list[Sweep]:
         return [each.at(shape) for each in scenarios for shape in ([TINY_ROWS] if tiny else logits.SHAPES[:3])]
 
     def of_heads(shapes: list[heads.HeadShape]) -> list[Case]:
-        return [heads.HeadScenario("", heads.OURS).at(shape) for shape in ([heads.TINY] if tiny else shapes)]
+        scenario = heads.HeadScenario("", {"ours": heads.on_route("epilogue")})  # also where that is not the default
+        return [scenario.at(shape) for shape in ([heads.TINY] if tiny else shapes)]
 
     def values(constant: str, candidates: Iterable[object], cases: list[Case]) -> Sweep:
         return sweep(constant, [{constant: value} for value in candidates], cases)
 
     def matmuls(least: int) -> Sweep:
-        """The sweep of the entry of `MATMULS` for hidden sizes from `least`, on the shapes that use that entry."""
-        users = [each for each in heads.SHAPES if max(h for h in tiling.MATMULS if h <= each.hidden) == least]
-        return values("MATMULS", [{**tiling.MATMULS, least: each} for each in MATMULS], of_heads(users))
+        """The sweep of this card's tiling for hidden sizes from `least`, on the shapes that use that tiling."""
+        users = [each for each in heads.SHAPES if max(h for h in tilings if h <= each.hidden) == least]
+        candidates = WITH_DESCRIPTORS if tilings[least].descriptors else WITH_POINTERS
+        cards = [tiling.MATMULS[arch]._replace(tilings={**tilings, least: each}) for each in candidates]
+        return values("MATMULS", [{**tiling.MATMULS, arch: card} for card in cards], of_heads(users))
 
+    arch = heads.this_arch()
+    tilings = tiling.MATMULS[arch].tilings if arch in tiling.MATMULS else {}  # other cards never run our matmul
     parts = [Part(warps, runs) for warps in (2, 4, 8, 16) for runs in (2, 4, 8)]
     # A lag is also limited to a share of L2, which has to grow for the longer ones to take effect.
     lags = [{"LAG_BYTES": mb * 2**20, "LAG_SHARE_OF_L2": 1 / 8 if mb <= 6 else 1 / 4} for mb in (1, 2, 3, 4, 6, 8, 12)]
@@ -80,8 +95,8 @@ def sweeps(tiny: bool) -> list[Sweep]:
         values("STREAMING", parts, of_logits(logits.NO_GRADIENT)),
         sweep("LAG_BYTES", lags, of_logits(logits.PLAIN)),
         values("BINARY_BLOCK", (1024, 2048, 4096, 8192), [binary]),
-        *map(matmuls, tiling.MATMULS),
-        values("MATMUL_GROUP", (4, 8, 16, 32, 64), of_heads([heads.LARGE, heads.SMALL])),
+        *map(matmuls, tilings),
+        *([values("MATMUL_GROUP", (4, 8, 16, 32, 64), of_heads([heads.LARGE, heads.SMALL]))] if tilings else []),
     ]
 
 
@@ -126,8 +141,12 @@ def spelt(setting: Setting) -> str:
     """The setting as the assignments to make in `tiling.py`. Of `MATMULS`, only the entries that differ are given."""
     if "MATMULS" not in setting:
         return "; ".join(f"{name} = {value}" for name, value in setting.items())
-    changed = {least: each for least, each in setting["MATMULS"].items() if each != tiling.MATMULS[least]}
-    lines = [f"MATMULS[{least}] = Matmul({each.replace(' ', ', ')})" for least, each in changed.items()]
+    lines = [
+        f"MATMULS[{arch}].tilings[{least}] = Matmul({each.replace(' ', ', ')})"
+        for arch, card in setting["MATMULS"].items()
+        for least, each in card.tilings.items()
+        if each != tiling.MATMULS[arch].tilings[least]
+    ]
     return "; ".join(lines) or "MATMULS as it is"
 
 

@@ -4,6 +4,7 @@ Nothing is autotuned at run time. `python -m bench.tune` times other values of t
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from .arguments import Broadcast, Constant
@@ -78,15 +79,33 @@ class Matmul(Constant):
     stores: int  # how many stores write a tile: 1, 2 or 4. More need fewer registers and less shared memory
     warps: int
     stages: int  # of the pipeline of loads
-    resident: int  # persistent programs for each multiprocessor. The interpreter's 0 gives each tile its own program
+    resident: int  # persistent programs for each multiprocessor. With 0, each tile has a program of its own
+    descriptors: bool  # whether it loads and stores through tensor descriptors, or else through pointers
 
 
-# Each key is the least hidden size that its tiling is for, as timed on an H200. With two resident programs, the
-# epilogue of one hides behind the matmul of the other.
-MATMULS = {
-    3072: Matmul(rows=128, columns=256, depth=64, stores=1, warps=8, stages=3, resident=1),
-    2048: Matmul(rows=128, columns=256, depth=64, stores=2, warps=8, stages=4, resident=1),
-    0: Matmul(rows=128, columns=128, depth=64, stores=2, warps=4, stages=3, resident=2),
+class CardMatmuls(NamedTuple):
+    """The head's matmul on one kind of card."""
+
+    tilings: dict[int, Matmul]  # each under the least hidden size that it is for, from the largest down
+    most_hidden: float = math.inf  # with a larger hidden size, the library's matmul is the default
+
+
+# Timed on an H200. With two resident programs, the epilogue of one hides behind the matmul of the other.
+SM_90 = {
+    3072: Matmul(rows=128, columns=256, depth=64, stores=1, warps=8, stages=3, resident=1, descriptors=True),
+    2048: Matmul(rows=128, columns=256, depth=64, stores=2, warps=8, stages=4, resident=1, descriptors=True),
+    0: Matmul(rows=128, columns=128, depth=64, stores=2, warps=4, stages=3, resident=2, descriptors=True),
+}
+# Neither of these has been timed. Two programs of the second fit 100 KB of shared memory, to the same end.
+SM_80 = {0: Matmul(rows=256, columns=128, depth=32, stores=4, warps=8, stages=3, resident=0, descriptors=False)}
+SM_86 = {0: Matmul(rows=128, columns=128, depth=32, stores=4, warps=4, stages=4, resident=0, descriptors=False)}
+# The cards that run the head's matmul, by compute capability. All others take the library's. `docs/kernel.md` says why.
+MATMULS: dict[int | str, CardMatmuls] = {
+    80: CardMatmuls(SM_80, most_hidden=2048),
+    86: CardMatmuls(SM_86),
+    89: CardMatmuls(SM_86),
+    90: CardMatmuls(SM_90),
+    120: CardMatmuls(SM_86),
 }
 # How many rows of tiles go through the classes together, so that they find the head's weights in L2.
 MATMUL_GROUP = 16
@@ -226,9 +245,9 @@ def merge_tiling(parts: int, vector: int, spans_vocabulary: bool, records: int) 
     )
 
 
-def matmul_tiling(hidden: int) -> Matmul:
+def matmul_tiling(arch: int | str, hidden: int) -> Matmul:
     """The tiling of the head's matmul. It ignores the count of tokens, so that a token's bits do not depend on that."""
-    return next(tiling for least, tiling in MATMULS.items() if hidden >= least)
+    return next(tiling for least, tiling in MATMULS[arch].tilings.items() if hidden >= least)
 
 
 @functools.cache
@@ -240,6 +259,7 @@ def in_quarters(tiling: Matmul) -> Matmul:
 def interpreter_matmul(hidden: int, classes: int) -> Matmul:
     """A matmul tiling for Triton's interpreter: large tiles for speed, but small ones if the head is small."""
     columns, depth = 128 if classes <= 1024 else 4096, min(max(ceil_power_of_2(hidden) // 2, 16), 256)
+    stores = 2 if classes <= 1024 else 1
     return Matmul(
-        rows=128, columns=columns, depth=depth, stores=2 if classes <= 1024 else 1, warps=4, stages=1, resident=0
+        rows=128, columns=columns, depth=depth, stores=stores, warps=4, stages=1, resident=0, descriptors=True
     )

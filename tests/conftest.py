@@ -91,7 +91,7 @@ def gpu_tilings(monkeypatch):
         from crossent_triton.kernels import tiling
 
         def matmul(hidden, classes):  # the interpreter has no persistent programs
-            return tiling.Matmul(**{**vars(tiling.matmul_tiling(hidden)), "resident": 0})
+            return tiling.Matmul(**{**vars(tiling.matmul_tiling(90, hidden)), "resident": 0})
 
         monkeypatch.setattr("crossent_triton.kernels.row.plan.INTERPRETED", constexpr(False))
         monkeypatch.setattr(tiling, "interpreter_matmul", matmul)

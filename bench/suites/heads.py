@@ -1,17 +1,24 @@
 """Losses of a linear head, each against its bare matmuls."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+from torch import Tensor
 
 import crossent_triton as ct
+from crossent_triton.kernels import tiling
+from crossent_triton.linear.cards import card_of
+from crossent_triton.linear.routes import epilogue_hidden_limit
 
 from .. import peers, unfused
-from ..case import Case, Contenders, Priority
+from ..case import Case, Contenders, Loss, Priority
 from ..ceilings import THREE_MATMULS, matmuls
 from ..inputs import Tensors, hidden_and_head, labels
+from ..measure import DEVICE
 
 
 class HeadShape(NamedTuple):
@@ -66,6 +73,28 @@ class HeadScenario(NamedTuple):
         )
 
 
+def this_arch() -> int:
+    return card_of(torch.device(DEVICE)).arch
+
+
+def on_route(route: str) -> Loss:
+    """Our loss, with its route forced. Backward follows the plan that forward made."""
+
+    def loss(*tensors: Tensor) -> Tensor:
+        with mock.patch.dict(os.environ, CROSSENT_ROUTE=route):
+            return ct.linear_cross_entropy(*tensors)
+
+    return loss
+
+
+def other_route(shape: HeadShape) -> Contenders:
+    """The route that is not this card's default for the shape, if the card has two."""
+    if this_arch() not in tiling.MATMULS:
+        return {}
+    route = "library" if shape.hidden <= epilogue_hidden_limit(this_arch()) else "epilogue"
+    return {f"ours, {route} route": on_route(route)}
+
+
 OURS: Contenders = {"ours": ct.linear_cross_entropy}
 FP8: Contenders = {"ours, fp8 backward": partial(ct.linear_cross_entropy, backward_dtype=torch.float8_e4m3fn)}
 BOUNDED = HeadScenario(
@@ -89,7 +118,8 @@ def cases(tiny: bool) -> Iterator[Case]:
     plain = HeadScenario("", OURS | (FP8 if has_fp8 else {}) | others)
     for shape in SHAPES:
         is_main_shape = shape in (LARGE, SMALL)
-        yield plain.at(sized(shape), Priority.FIRST if is_main_shape else Priority.MAIN)
+        with_both_routes = plain._replace(contenders=OURS | other_route(sized(shape)) | plain.contenders)
+        yield with_both_routes.at(sized(shape), Priority.FIRST if is_main_shape else Priority.MAIN)
         yield from (scenario.at(sized(shape)) for scenario in (BOUNDED, NO_GRADIENT))
         yield from (
             scenario.at(sized(shape), Priority.VARIANT if is_main_shape else Priority.NOT_HEADLINE)

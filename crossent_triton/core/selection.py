@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.arguments import Batch, Upstream
+from ..kernels.arguments import Batch, Number, Upstream
 from .call import Call, Side, accumulator_dtype, required
 from .plain.formulas import capped, where_counted
 from .plain.objective import coefficients, softcap_backward_, softmax_gradient, steepest_slope, totals_of
@@ -105,6 +105,22 @@ def gradient_entries(
     values = torch.where(is_label, k.at_label, through_softmax + direct)
     values = softcap_backward_(values, capped_logits, objective.tanh_scale)
     return Entries(arriving.classes, torch.where(is_class, values, 0))
+
+
+def label_entries(records: Tensor, upstream: Upstream, batch: Batch, call: Call[Side]) -> tuple[Entries, Number]:
+    """The gradient of the logits at each token's label. Also returns the rows' `steepest_slope`, which is in it."""
+    objective, features = call.objective, call.features
+    s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)
+    at_label = coefficients(s, upstream, tokens, objective, features).at_label
+    values = softcap_backward_(at_label, s.row_max + s.target_sum, objective.tanh_scale)
+    classes = where_counted(required(batch.labels)[:, None], tokens.counted, -1)
+    slope = steepest_slope(tokens.softmax_scale, objective.tanh_scale)
+    return Entries(classes, where_counted(values, tokens.counted)), slope
+
+
+def divided(entries: Entries, factor: Tensor) -> Entries:
+    """What stands for these entries in a matrix whose rows will be multiplied by `factor`."""
+    return entries._replace(values=torch.where(factor[:, None] == 0, 0, entries.values / factor[:, None]))
 
 
 def overwrite(matrix: Tensor, entries: Entries, first_class: Tensor | int | None) -> None:

@@ -1,14 +1,14 @@
 """The costs that strategies, routes and ways of multiplying back have in common.
 
-Bytes are upper bounds: a budget is held by them. Seconds are estimates from figures measured on an H200, and only
-their ratios matter.
+Bytes are upper bounds: a budget is held by them. Seconds are estimates from the rates of `cards.py` and the figures
+below, which were measured on an H200. Only their ratios matter.
 """
 
 from ..core.plain import KL_SLAB_COPIES, MIXTURE_SLAB_COPIES, SLAB, SLAB_COPIES
+from .cards import Card
 from .problem import CAST_CLASSES, SMALLEST_SIDE, Problem, Tile, padded
 
-FLOPS_PER_SECOND = {1: 1.3e15, 2: 6.9e14, 4: 5e13, 8: 5e13}  # by bytes an element
-BYTES_PER_SECOND = 4.2e12
+FP8_SPEEDUP = 1.88  # of a matmul, over half precision
 SECONDS_PER_CALL = 5e-6
 HOST_SECONDS_PER_TILE = 3e-4  # in each of forward and backward
 EXPOSED = 0.25  # the share of the shorter of arithmetic and memory traffic that the longer fails to hide
@@ -51,15 +51,18 @@ def row_maths_bytes(problem: Problem, tile: Tile) -> int:
     return total
 
 
-def stream_seconds(moved_bytes: float) -> float:
+def stream_seconds(card: Card, moved_bytes: float) -> float:
     """Of a kernel that is bound by memory."""
-    return moved_bytes / BYTES_PER_SECOND + SECONDS_PER_CALL
+    return moved_bytes / card.bandwidth + SECONDS_PER_CALL
 
 
-def matmul_seconds(tile: Tile, depth: int, itemsize: int, moved_bytes: float, exposed: float = EXPOSED) -> float:
+def matmul_seconds(
+    card: Card, tile: Tile, depth: int, itemsize: int, moved_bytes: float, exposed: float = EXPOSED
+) -> float:
     """Of a matmul with one side of `depth`, whose other two are the tile's."""
-    arithmetic = 2 * tile.rows * tile.columns * depth / FLOPS_PER_SECOND[itemsize]
-    traffic = moved_bytes / BYTES_PER_SECOND
+    flops = {1: FP8_SPEEDUP * card.half_flops, 2: card.half_flops}.get(itemsize, card.single_flops)
+    arithmetic = 2 * tile.rows * tile.columns * depth / flops
+    traffic = moved_bytes / card.bandwidth
     return max(arithmetic, traffic) + exposed * min(arithmetic, traffic) + SECONDS_PER_CALL
 
 
@@ -67,14 +70,15 @@ def cast_seconds(problem: Problem, classes: int, casts_once: bool) -> float:
     """Of making operands of so many classes, for one tile."""
     if casts_once or not problem.weight_copy.moved:
         return 0
-    return stream_seconds(classes * problem.weight_copy.moved)
+    return stream_seconds(problem.card, classes * problem.weight_copy.moved)
 
 
 def forward_matmul_seconds(problem: Problem, tile: Tile, casts_once: bool, stored_bytes: int) -> float:
     """Of the matmuls for a tile's logits, the student's and any teacher's, which store so many bytes."""
     depth = problem.hidden_size + problem.teacher_hidden_size
     moved = (tile.rows + tile.columns) * depth * problem.itemsize + stored_bytes
-    return matmul_seconds(tile, depth, problem.itemsize, moved) + cast_seconds(problem, tile.columns, casts_once)
+    casting = cast_seconds(problem, tile.columns, casts_once)
+    return matmul_seconds(problem.card, tile, depth, problem.itemsize, moved) + casting
 
 
 def pass_seconds(problem: Problem, tile: Tile, seconds_a_tile: float, casts_once: bool, into_buffer: bool) -> float:
@@ -83,6 +87,6 @@ def pass_seconds(problem: Problem, tile: Tile, seconds_a_tile: float, casts_once
     seconds = max(tiles * seconds_a_tile, (tiles - 1) * HOST_SECONDS_PER_TILE)  # with small tiles the host is slower
     if casts_once:
         seconds += cast_seconds(problem, problem.classes, casts_once=False)
-    if into_buffer:
-        seconds += stream_seconds(problem.classes * problem.trained_hidden_size * (4 + problem.itemsize))
+    if into_buffer and problem.trained_hidden_size:
+        seconds += stream_seconds(problem.card, problem.classes * problem.trained_hidden_size * (4 + problem.itemsize))
     return seconds

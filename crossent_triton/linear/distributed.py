@@ -31,12 +31,14 @@ def unsharded_place(call: Call[Head]) -> Place:
     return Place(first_class=0, classes=classes, vocabulary=classes, widest=classes)
 
 
-def sharded_place(call: Call[Head], ready: bool, must_match: tuple[object, ...]) -> tuple[Place, bool]:
-    """Shake hands with the other ranks. Also returns whether all of them are `ready`, and have at least one class."""
+def sharded_place(
+    call: Call[Head], proposal: tuple[int, ...], must_match: tuple[object, ...]
+) -> tuple[Place, shards.Shard]:
+    """Shake hands with the other ranks."""
     head, request, rows = call.student, call.request, call.student.weight.shape[0]
-    key = request._replace(max_workspace_bytes=None), head.weight.shape, ready
+    key = request._replace(max_workspace_bytes=None), head.weight.shape, proposal
     if not is_capturing(head.hidden):
-        latest_shards[key] = shards.locate(call, head.hidden, rows, ready, must_match)
+        latest_shards[key] = shards.locate(call, head.hidden, rows, proposal, must_match)
     elif key not in latest_shards:
         raise RuntimeError("call a sharded head once before capturing it in a CUDA graph")
     shard = latest_shards[key]
@@ -44,9 +46,7 @@ def sharded_place(call: Call[Head], ready: bool, must_match: tuple[object, ...])
     if vocabulary > shard.vocabulary:
         raise ValueError(f"vocab_size is {vocabulary}, but linear_weight has only {shard.vocabulary} rows")
     classes = min(max(vocabulary - shard.first_class, 0), rows)
-    padding = shard.vocabulary - vocabulary
-    place = Place(shard.first_class, classes, vocabulary, min(shard.widest, vocabulary))
-    return place, shard.all_ready and padding < shard.narrowest
+    return Place(shard.first_class, classes, vocabulary, min(shard.widest, vocabulary)), shard
 
 
 def split_head(

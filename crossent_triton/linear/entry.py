@@ -19,6 +19,8 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
     """The loss and the statistics of a head's logits. Every public function of a head comes here.
 
     `options` are their keywords. `reduction=None` asks for the statistics alone, which are then differentiable.
+    With `casts_weights=True`, a head outside autocast may have another dtype than its hidden states, and is cast to
+    theirs a slice at a time.
     """
     group = options.get("process_group")
     try:
@@ -48,6 +50,7 @@ def checked(
 ) -> tuple[Given, Objective, Request]:
     """Sort the options into tensors, numbers and the rest, refuse what is wrong, and apply any `shift`."""
     tensors = {name: options.pop(name, None) for name in ("weight", "token_weight", "support", "mask")}
+    casts_weights = bool(options.pop("casts_weights", False))
     if teacher is not None:
         options = {"beta": 0.0, **options}
     given = with_tensor_options(Given(target, **tensors), options)  # type: ignore[arg-type]  # checked below
@@ -59,7 +62,8 @@ def checked(
     check_head(head)
     if teacher is not None:
         check_teacher(teacher, head, request)
-    request, token_shape, device = with_dtypes(request, head, teacher), head.hidden.shape[:-1], head.hidden.device
+    request = with_dtypes(request, head, teacher, casts_weights)
+    token_shape, device = head.hidden.shape[:-1], head.hidden.device
     backward_for(request).check(request, device)
     check_given_tensors(given, token_shape, class_count(head, request), device, objective, request)
     if given.weight is not None:

@@ -121,27 +121,27 @@ def class_count(head: Head, request: Request) -> int:
     return request.vocab_size
 
 
-def matmul_dtype(head: Head, names: dict[str, str]) -> torch.dtype:
+def matmul_dtype(head: Head, names: dict[str, str], casts_weight: bool) -> torch.dtype:
     """The dtype in which `F.linear` would multiply. Autocast's casts are left to the tiles, which spares a copy."""
     dtypes, device = [each.dtype for each in head if each is not None], head.hidden.device.type
     if torch.float64 not in dtypes and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     dtype = head.hidden.dtype
-    if head.weight.dtype != dtype or (head.bias is not None and head.bias.dtype != dtype):
+    if (head.weight.dtype != dtype and not casts_weight) or (head.bias is not None and head.bias.dtype != dtype):
         operands = f"{names['hidden']}, {names['weight']} and {names['bias']}"
         raise TypeError(f"outside autocast, {operands} must have one dtype, got {dtypes}")
     return dtype
 
 
-def with_dtypes(request: Request, head: Head, teacher: Head | None) -> Request:
+def with_dtypes(request: Request, head: Head, teacher: Head | None, casts_weights: bool = False) -> Request:
     """The request, with the dtypes of the matmuls and of the logits filled in."""
-    dtype = matmul_dtype(head, STUDENT_NAMES)
+    dtype = matmul_dtype(head, STUDENT_NAMES, casts_weights)
     unrounded = torch.float64 if dtype == torch.float64 else torch.float32
     if request.logits_dtype not in (None, dtype, unrounded):
         raise ValueError(f"logits_dtype must be None, {unrounded} or the operands' {dtype}; got {request.logits_dtype}")
     teacher_dtype = None
     if teacher is not None:
-        teacher_dtype = matmul_dtype(teacher, TEACHER_NAMES)
+        teacher_dtype = matmul_dtype(teacher, TEACHER_NAMES, casts_weights)
         if (teacher_dtype == torch.float64) != (dtype == torch.float64):
             raise TypeError("teacher_input and input must both be float64, or neither")
     return request._replace(dtype=dtype, teacher_dtype=teacher_dtype, logits_dtype=request.logits_dtype or unrounded)

@@ -15,7 +15,7 @@ from .problem import SMALLEST_SIDE, Problem, Schedule, Tile, ample_columns, padd
 from .routes import ColumnLimit
 from .strategies import GENERAL_STRATEGY, STRATEGIES, Strategy
 
-# The default budget has room for this many tokens' logits in half precision: enough for one tile at the matmul limit.
+# The ample budget has room for this many tokens' logits in half precision: enough for one tile at the matmul limit.
 DEFAULT_TOKENS = 8192
 # From this many tokens on, the default schedule is always the same, so that its memory stops growing.
 PLATEAU_TOKENS = 32768
@@ -25,6 +25,8 @@ TOLERATED_SLOWDOWN = 1.02
 SHARE_WORTH_SAVING, BYTES_WORTH_SAVING = 0.1, 2**26
 # Backward's tiles are a multiple of this many classes wide, wherever one such fits.
 BACKWARD_UNIT = 256
+# And all but the smallest tiles are a multiple of this many tokens tall.
+ROW_UNIT = 128
 
 
 def held_bytes(problem: Problem, strategy: type[Strategy], casts_once: bool) -> int:
@@ -43,12 +45,16 @@ def workspace_bytes(problem: Problem, schedule: Schedule) -> int:
     return held_bytes(problem, strategy, casts_once) + a_tile
 
 
+def even_height(tokens: int, most: int) -> int:
+    """The height of the fewest tiles of at most `most` rows that divide the tokens about evenly."""
+    return padded(ceil_div(tokens, ceil_div(tokens, most)), min(most, ROW_UNIT))
+
+
 def chunk_sizes(tokens: int, smallest: int) -> list[int]:
-    """Heights for a tile, from all the tokens down to `smallest`, halving. Each divides the tokens about evenly."""
+    """Heights for a tile, from all the tokens down to `smallest`, halving."""
     sizes, limit = [max(tokens, 1)], ceil_power_of_2(tokens) // 2
     while limit >= smallest:
-        chunks = ceil_div(tokens, limit)
-        sizes.append(padded(ceil_div(tokens, chunks), min(limit, 128)))
+        sizes.append(even_height(tokens, limit))
         limit //= 2
     return sizes
 
@@ -68,11 +74,16 @@ def forward_tiles(problem: Problem, strategy: type[Strategy], casts_once: bool, 
     def fits(tile: Tile) -> bool:
         return costs.operand_bytes(problem, tile, casts_once) + strategy.forward_bytes(problem, tile) <= room
 
-    tiles = []
-    # Where a tile can never be narrower than the vocabulary, only fewer rows make it small.
-    for rows in chunk_sizes(problem.tokens, 8 if problem.mixture else SMALLEST_SIDE):
+    def of_height(rows: int) -> Tile:
         limit = problem.route.forward_columns(problem, rows, casts_once, strategy.needs_whole_rows)
-        tiles.append(Tile(rows, max(problem.classes, 1)) if limit is None else widest_tile(problem, rows, limit, fits))
+        return Tile(rows, max(problem.classes, 1)) if limit is None else widest_tile(problem, rows, limit, fits)
+
+    # Where a tile can never be narrower than the vocabulary, only fewer rows make it small.
+    tiles = [of_height(rows) for rows in chunk_sizes(problem.tokens, 8 if problem.mixture else SMALLEST_SIDE)]
+    if strategy.needs_whole_rows and not fits(tiles[0]):  # halving the height could leave half of the room unused
+        heights = range(ROW_UNIT, problem.tokens, ROW_UNIT)
+        if tallest := ROW_UNIT * bisect.bisect(heights, False, key=lambda rows: not fits(of_height(rows))):
+            tiles.append(of_height(even_height(problem.tokens, tallest)))
     return tiles
 
 
@@ -99,22 +110,21 @@ def may_cast_once(problem: Problem) -> bool:
 
 
 def candidates(
-    problem: Problem, budget: float, strategies: Sequence[type[Strategy]], most_rows: float = math.inf
+    problem: Problem, budget: float, strategy: type[Strategy], most_rows: float = math.inf
 ) -> list[Schedule]:
     """Every pair of a forward and a backward tile of under `most_rows`, whether or not it is within the budget."""
     schedules = []
-    for strategy in strategies:
-        for casts_once in (False, True) if problem.weight_copy.allocated and may_cast_once(problem) else (False,):
-            room = budget - held_bytes(problem, strategy, casts_once)
-            forward = [tile for tile in forward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
-            backward: Sequence[Tile | None] = [None]
-            if strategy.makes_tiles_in_backward(problem):
-                backward = [t for t in backward_tiles(problem, strategy, casts_once, room) if t.rows < most_rows]
-            schedules += [Schedule(strategy, first, second, casts_once) for first in forward for second in backward]
+    for casts_once in (False, True) if problem.weight_copy.allocated and may_cast_once(problem) else (False,):
+        room = budget - held_bytes(problem, strategy, casts_once)
+        forward = [tile for tile in forward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
+        backward: Sequence[Tile | None] = [None]
+        if strategy.makes_tiles_in_backward(problem):
+            backward = [tile for tile in backward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
+        schedules += [Schedule(strategy, first, second, casts_once) for first in forward for second in backward]
     return schedules
 
 
-def default_budget(problem: Problem) -> int:
+def ample_budget(problem: Problem) -> int:
     """Room for one tile of `DEFAULT_TOKENS` whole rows. It grows with the tokens only by a few numbers for each."""
     tile = Tile(DEFAULT_TOKENS, problem.classes)
     logits = tile.rows * padded(problem.classes) * problem.itemsize * 5 // 4  # and a quarter more, for their records
@@ -124,10 +134,18 @@ def default_budget(problem: Problem) -> int:
     return logits + beside + max(held_bytes(problem, strategy, may_cast_once(problem)) for strategy in bounded)
 
 
+def default_budget(problem: Problem, strategy: type[Strategy]) -> int:
+    """The ample budget, but with no more for tiles than the card allows. Kept logits and a cast head count as tiles."""
+    card = problem.card
+    tiles = card.frozen_tile_bytes if problem.is_frozen_with_one_target else card.tile_bytes
+    beside_tiles = costs.per_call_bytes(problem, casts_once=False) + strategy.held_beside_tiles(problem)
+    return min(ample_budget(problem), tiles + beside_tiles)
+
+
 @functools.lru_cache(maxsize=4096)
 def least_workspace(problem: Problem) -> int:
     """The smallest budget for which there is a schedule. Fewer tokens never need more."""
-    return min(workspace_bytes(problem, schedule) for schedule in candidates(problem, 0, [GENERAL_STRATEGY]))
+    return min(workspace_bytes(problem, schedule) for schedule in candidates(problem, 0, GENERAL_STRATEGY))
 
 
 def check_budget(budget: int, least: int) -> None:
@@ -142,6 +160,14 @@ def first_better_strategy(problem: Problem) -> tuple[type[Strategy], int] | None
     return (choose(problem, budgets[index]).strategy, budgets[index]) if index < len(budgets) else None
 
 
+def with_fewest_matmuls(problem: Problem, seconds: dict[Schedule, float]) -> list[Schedule]:
+    """Of some schedules and their times. Kept logits can leave so little room for tiles that recomputing is faster."""
+    general = min((time for each, time in seconds.items() if each.strategy is GENERAL_STRATEGY), default=math.inf)
+    schedules = [each for each, time in seconds.items() if time <= general or not each.strategy.holds_all_logits]
+    fewest = min(each.strategy.matmuls(problem) for each in schedules)
+    return [each for each in schedules if each.strategy.matmuls(problem) == fewest]
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, budget: int | None, strategy: type[Strategy] | None = None) -> Schedule:
     """The fastest schedule within `budget`, of this `strategy` if one is given.
@@ -150,24 +176,28 @@ def choose(problem: Problem, budget: int | None, strategy: type[Strategy] | None
     nearly as fast as any.
     """
     strategies = [strategy] if strategy else [each for each in STRATEGIES if each.is_possible(problem)]
-    most_rows = math.inf
-    if budget is None and problem.tokens >= PLATEAU_TOKENS:
+    is_plateau, most_rows = budget is None and problem.tokens >= PLATEAU_TOKENS, math.inf
+    if is_plateau:
         problem, most_rows = problem._replace(tokens=PLATEAU_TOKENS, all_tokens=0), PLATEAU_TOKENS
+    if strategy is None and (is_plateau or problem.is_frozen_with_one_target):
         strategies = [each for each in strategies if not each.holds_all_logits]
-    limit = default_budget(problem) if budget is None else budget
-    sizes = {each: workspace_bytes(problem, each) for each in candidates(problem, limit, strategies, most_rows)}
+    limits = {each: default_budget(problem, each) if budget is None else budget for each in strategies}
+    sizes = {
+        schedule: workspace_bytes(problem, schedule)
+        for each, limit in limits.items()
+        for schedule in candidates(problem, limit, each, most_rows)
+    }
     if budget is not None:
         check_budget(budget, min(sizes.values()))
-    schedules = [each for each, size in sizes.items() if size <= limit]
+    schedules = [each for each, size in sizes.items() if size <= limits[each.strategy]]
     if not schedules:  # a strategy that was traced for other shapes
         schedules = [min(sizes, key=sizes.__getitem__)]
-    if budget is None:
-        fewest = min(each.strategy.matmuls(problem) for each in schedules)
-        schedules = [each for each in schedules if each.strategy.matmuls(problem) == fewest]
-
     # Rounded, so that equal times tie whatever the order of their sums, and the smaller schedule wins.
     seconds = {each: round(each.strategy.seconds(problem, each), 13) for each in schedules}
-    slowest = min(seconds.values()) * (TOLERATED_SLOWDOWN if budget is None else 1)
+    if budget is None:
+        schedules = with_fewest_matmuls(problem, seconds)
+
+    slowest = min(seconds[each] for each in schedules) * (TOLERATED_SLOWDOWN if budget is None else 1)
     least = min(sizes[each] for each in schedules if seconds[each] <= slowest)
     most = least + max(SHARE_WORTH_SAVING * least, BYTES_WORTH_SAVING)
     return min((each for each in schedules if sizes[each] <= most), key=lambda each: (seconds[each], sizes[each]))

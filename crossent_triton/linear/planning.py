@@ -8,14 +8,16 @@ from ..core.checks import check_values
 from ..core.layout import token_count
 from ..parallel import shards
 from . import fp16, planner
+from .agreement import Proposal, agreed
 from .backward import backward_for
-from .distributed import Place, sharded_place, unsharded_place
+from .cards import H200, card_of
+from .distributed import Place, unsharded_place
 from .head import Head, class_count
 from .matmul import has_fp32_result, widening_block
 from .operands import all_terms, student_of, teacher_of, total_copy_cost
 from .plan import Plan
 from .problem import Arriving, Problem, buffers_weight_gradient
-from .routes import GENERAL_ROUTE, Route, preferred_route
+from .routes import Route, library_route, preferred_route
 from .strategies import GENERAL_STRATEGY, Strategy
 from .tokens import TakenTokens, has_readable_tiles, needs_copy, take_tokens
 
@@ -23,8 +25,17 @@ from .tokens import TakenTokens, has_readable_tiles, needs_copy, take_tokens
 def make_plan(call: Call[Head], strategy: type[Strategy] | None = None) -> Plan:
     """Decide all about a call. `strategy` is the one that a traced graph has the buffers for."""
     problem = problem_of(call)
-    route, place = route_and_place(call, problem)
+    can_read = problem.route.can_read(call)
+    if call.request.process_group is None:
+        place = unsharded_place(call)
+    else:
+        # Ranks whose problems differ could cut different tiles, and their collectives would not match.
+        must_match = in_any_layout(call, problem._replace(classes=0, route=library_route(call.request), card=H200))
+        place, common = agreed(call, Proposal(problem.card, problem.route, can_read, strategy), must_match)
+        problem = problem._replace(card=common.card, route=common.route)
+        can_read, strategy = common.can_read, common.strategy
     check_values(call.targets, place.vocabulary, call.objective.ignore_index)
+    route = problem.route if can_read else library_route(call.request)
     return plan_for(call, problem, route, place, take_tokens(call), strategy)
 
 
@@ -38,15 +49,16 @@ def problem_of(call: Call[Head]) -> Problem:
     if student.adapter is not None and "adapter_weight" in needs:
         trained_hidden_size += student.adapter.weight.hidden_size
     matmul_results = (dtype, accumulator_dtype(hidden))  # the dtypes that a matmul can write
-    tokens = token_count(hidden)
+    tokens, card = token_count(hidden), card_of(hidden.device)
     return Problem(
         tokens=tokens,
         all_tokens=tokens,
         hidden_size=sum([weight.hidden_size for weight in weights]),
         classes=class_count(call.student, request),
-        route=preferred_route(call),
+        route=preferred_route(call, card),
         backward=backward_for(request),
         itemsize=dtype.itemsize,
+        is_fp16=dtype == torch.float16,
         logits_itemsize=required(request.logits_dtype).itemsize,
         teacher_hidden_size=sum([weight.hidden_size for weight in teacher_weights]),
         arriving=arriving_in(call),
@@ -61,6 +73,7 @@ def problem_of(call: Call[Head]) -> Problem:
         selected=0 if selected is None else selected.shape[1],
         hidden_copy_bytes=dtype.itemsize + (0 if hidden.dtype == dtype else hidden.dtype.itemsize),
         weight_copy=total_copy_cost([weight for weight in weights + teacher_weights if weight.needs_cast]),
+        card=card,
         without_kernels=not uses_kernels(hidden),
     )
 
@@ -85,18 +98,6 @@ def record_fields(call: Call[Head]) -> int:
     return fields
 
 
-def route_and_place(call: Call[Head], problem: Problem) -> tuple[type[Route], Place]:
-    """The route that the call can really take, which is the same on all ranks, and this rank's classes."""
-    ready = problem.route is not GENERAL_ROUTE and problem.route.can_read(call)
-    if call.request.process_group is None:
-        place = unsharded_place(call)
-    else:
-        # Ranks whose problems differ could cut different tiles, and their collectives would not match.
-        must_match = in_any_layout(call, problem)._replace(classes=0, route=GENERAL_ROUTE)
-        place, ready = sharded_place(call, ready, must_match)
-    return problem.route if ready else GENERAL_ROUTE, place
-
-
 def plan_for(
     call: Call[Head],
     problem: Problem,
@@ -110,8 +111,8 @@ def plan_for(
     count = planner.rounded_up(tokens.size)
     problem = problem._replace(
         tokens=count,
-        # Only a budget needs the ignored tokens' few bytes. Without them, more batches share a cached schedule.
-        all_tokens=count if budget is None else planner.rounded_up(problem.all_tokens),
+        # Otherwise the ignored tokens' few bytes do not matter. Without them, more batches share a cached schedule.
+        all_tokens=count if budget is None and strategy is None else planner.rounded_up(problem.all_tokens),
         classes=place.widest,
         route=route,
         traced=strategy is not None,
@@ -124,7 +125,7 @@ def plan_for(
         problem = as_laid_out(call, problem, tokens)
     elif budget is not None:  # strides may differ between ranks, and schedules must not
         problem = in_any_layout(call, problem)
-    if strategy is not None and not strategy.is_possible(problem):  # it was traced for a route that is not taken
+    if strategy is not None and not strategy.is_possible(problem):  # it was traced for other gradients
         strategy = GENERAL_STRATEGY
     schedule = planner.choose(problem, budget, strategy)
     buffers = schedule.backward_tile is not None and buffers_weight_gradient(
@@ -177,5 +178,6 @@ def as_laid_out(call: Call[Head], problem: Problem, tokens: TakenTokens) -> Prob
 
 def least_budget(call: Call[Head], problem: Problem, preferred: type[Route]) -> int:
     """What is enough for any call of these shapes and options: on either route, compiled or not, for any labels."""
-    problems = [problem._replace(tokens=problem.all_tokens, route=route) for route in {preferred, GENERAL_ROUTE}]
+    routes = {preferred, library_route(call.request)}
+    problems = [problem._replace(tokens=problem.all_tokens, route=route) for route in routes]
     return max(planner.least_workspace(in_any_layout(call, each)) for each in problems)

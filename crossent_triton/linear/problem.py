@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..kernels.tiling import ceil_div
+from .cards import H200, Card
 
 if TYPE_CHECKING:
     from .backward import DenseBackward
@@ -42,6 +43,7 @@ class Problem(NamedTuple):
     route: type[Route]  # how a tile's logits are made
     backward: type[DenseBackward]  # how a tile's gradient is multiplied back
     itemsize: int = 2  # of the matmuls' operands
+    is_fp16: bool = False  # whether they are
     logits_itemsize: int = 4
     teacher_hidden_size: int = 0
 
@@ -67,7 +69,8 @@ class Problem(NamedTuple):
     weight_copy: CopyCost = CopyCost()  # for each class, of all the weights whose slices are copied
 
     # Where it runs:
-    traced: bool = False  # what forward saves has to have shapes and dtypes that were fixed beforehand
+    card: Card = H200
+    traced: bool = False  # what forward saves was shaped beforehand, and so has rows for the ignored tokens too
     without_kernels: bool = False  # the row maths is PyTorch's, which has temporaries
     widening_block: int = 0  # the side of the blocks in which matmuls are widened to fp32, if any are
     ranks: int = 1
@@ -78,6 +81,16 @@ class Problem(NamedTuple):
     @property
     def needs_gradient(self) -> bool:
         return self.needs_hidden or self.trained_hidden_size > 0 or self.needs_bias or self.needs_probabilities
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether no gradient is a sum over the tokens."""
+        return not (self.trained_hidden_size or self.needs_bias)
+
+    @property
+    def is_frozen_with_one_target(self) -> bool:
+        """Then forward can make each token's gradient, short of a scale, and nothing larger need outlast a tile."""
+        return self.is_frozen and not (self.selected or self.needs_probabilities or self.teacher_hidden_size)
 
     @property
     def has_gradient_by_token(self) -> bool:

@@ -91,8 +91,9 @@ class Tokens:
             return values
         return values.new_full((self.total, *values.shape[1:]), if_ignored).index_copy_(0, self.indices, values)
 
-    def zero_if_ignored(self, values: Tensor) -> Tensor:
-        return values if self.mask is None else torch.where(self.mask, values, 0)
+    def zero_if_ignored(self, values: Tensor, rows: slice = slice(None)) -> Tensor:
+        """`values` has one for each of the taken tokens in `rows`."""
+        return values if self.mask is None else torch.where(self.mask[rows], values, 0)
 
     def share_of(self, upstream: Upstream) -> Tensor:
         """Each token's share of a reduced loss's upstream gradient. If no token counts it is 0, and not 1 / 0."""

@@ -16,13 +16,14 @@ from ..core.layout import token_count
 from ..core.torch_internals import are_plain, constant_when_compiling, flop_counters
 from ..parallel import shards
 from . import planner
+from .cards import Card
 from .distributed import Place
 from .head import Head
 from .matmul import widening_block
 from .plan import Plan
 from .planning import in_any_layout, make_plan, plan_for, problem_of
 from .problem import CopyCost, Problem, Schedule, Tile
-from .routes import GENERAL_ROUTE, preferred_route
+from .routes import library_route
 from .serialised import deserialised, fake_serialised, serialised
 from .strategies import GENERAL_STRATEGY, STRATEGIES, Strategy, strategy_named
 from .strategies.base import Saved, new_row_statistics, unflattened
@@ -32,8 +33,6 @@ from .tokens import TakenTokens
 
 # A compiled graph that takes any number of tokens has the strategy that suits this many.
 MANY_TOKENS = 2**17
-# While tracing, ranks cannot see each other's widths and must agree all the same. So all take a shard of this width.
-NOMINAL_SHARD = 32768
 # The operator has room for the tensors of whichever strategy saves the most.
 OWN_SLOTS = max(strategy.own_tensor_count for strategy in STRATEGIES)
 SAVED = ("plan", "token_indices", "denominator", *RowStatistics._fields, *(f"own_{i}" for i in range(OWN_SLOTS)))
@@ -68,7 +67,9 @@ def choose_strategy(call: Call[Head]) -> str:
     if budget is None:
         return default_strategy(group, *constants_of(problem))
     # It has to fit on whichever route is taken, however the operands lie.
-    problem = problem._replace(route=GENERAL_ROUTE, widening_block=widening_block(call.student.hidden.is_cpu))
+    problem = problem._replace(
+        route=library_route(call.request), widening_block=widening_block(call.student.hidden.is_cpu)
+    )
     name, enough = better_strategy(*constants_of(in_any_layout(call, problem)))
     return name if budget >= enough else GENERAL_STRATEGY.name
 
@@ -88,13 +89,13 @@ def constants_of(fields: tuple[object, ...]) -> tuple[object, ...]:
 
 def problem_from(constants: tuple[object, ...]) -> Problem:
     problem = Problem._make(constants)
-    return problem._replace(weight_copy=CopyCost(*problem.weight_copy))
+    return problem._replace(weight_copy=CopyCost(*problem.weight_copy), card=Card(*problem.card))
 
 
 @constant_when_compiling
 def default_strategy(group: str | None, *constants: object) -> str:
-    problem = problem_from(constants)._replace(ranks=shards.ranks_in(group))
-    return planner.choose(problem._replace(classes=NOMINAL_SHARD) if group else problem, None).strategy.name
+    """While tracing, ranks cannot ask each other. If they choose differently, all take the general strategy."""
+    return planner.choose(problem_from(constants)._replace(ranks=shards.ranks_in(group)), None).strategy.name
 
 
 @constant_when_compiling
@@ -110,13 +111,17 @@ def most_classes(call: Call[Head]) -> int:
     return rows if vocab_size is None else cast(int, torch.sym_min(rows, vocab_size))
 
 
-def traced_buffers(call: Call[Head]) -> Saved:
-    """Empty tensors of the shapes that the graph expects forward to save, but for the denominator."""
-    route, tokens = preferred_route(call), token_count(call.student.hidden)
-    own = strategy_named(required(call.request.traced_strategy)).new_own_tensors(
-        call, route, tokens, most_classes(call)
-    )
-    return Saved(None, new_row_statistics(call, route, tokens), own)
+def traced_own_tensors(call: Call[Head]) -> Tensors:
+    """Empty tensors of the shapes that the graph expects its strategy to save."""
+    strategy = strategy_named(required(call.request.traced_strategy))
+    return strategy.new_own_tensors(call, token_count(call.student.hidden), most_classes(call))
+
+
+def for_any_route(found: RowStatistics) -> RowStatistics:
+    """With every tensor that some route saves. Which route is taken is known only when the graph runs."""
+    if found.assumed_max is not None:
+        return found
+    return found._replace(assumed_max=found.records.new_zeros(found.records.shape[0], dtype=torch.float32))
 
 
 def in_slots(plan_tensors: Tensors, saved: Tensors) -> Tensors:
@@ -131,22 +136,18 @@ def forward(call: Call[Head]) -> tuple[Scores, Tensors]:
     if traced is not None:
         plan = plan._replace(saved_tokens=token_count(call.student.hidden), saved_classes=most_classes(call))
     scores, flat = plan.schedule.strategy(plan).forward(call)
-    if traced is not None and plan.route is not preferred_route(call):
-        flat = with_unused_buffers(call, unflattened(flat), plan.schedule.strategy is traced).flat()
+    if traced is not None:
+        saved = unflattened(flat)
+        own = saved.own if plan.schedule.strategy is traced else traced_own_tensors(call)  # the graph expects them
+        flat = Saved(saved.denominator, for_any_route(saved.found), own).flat()
     return scores, in_slots(serialised(plan, call), flat)
 
 
-def with_unused_buffers(call: Call[Head], saved: Saved, kept_strategy: bool) -> Saved:
-    """Where the head's address ruled out the traced route, the graph still expects the tensors that it would save."""
-    route, records = preferred_route(call), saved.found.records
-    assumed_max = route.new_assumed_max(records)
-    found = saved.found._replace(assumed_max=None if assumed_max is None else assumed_max.zero_())
-    return Saved(saved.denominator, found, saved.own if kept_strategy else traced_buffers(call).own)
-
-
 def fake_forward(call: Call[Head]) -> tuple[Scores, Tensors]:
-    scores, denominator = fake_scores(call, call.student.hidden, for_backward=True)
-    return scores, in_slots(fake_serialised(call), traced_buffers(call)._replace(denominator=denominator).flat())
+    hidden = call.student.hidden
+    scores, denominator = fake_scores(call, hidden, for_backward=True)
+    found = for_any_route(new_row_statistics(call, library_route(call.request), token_count(hidden)))
+    return scores, in_slots(fake_serialised(call), Saved(denominator, found, traced_own_tensors(call)).flat())
 
 
 def strategy_and_saved(call: Call[Head], slots: Tensors) -> tuple[Strategy, Tensors]:
@@ -179,7 +180,7 @@ def flops(call: Call[Head], slots: Tensors, dscores: Scores | None) -> int:
     tokens, classes = token_count(call.student.hidden), most_classes(call)
     schedule = Schedule(strategy_named(call.request.traced_strategy or GENERAL_STRATEGY.name), Tile(0, 0), None)
     place = Place(first_class=0, classes=classes, vocabulary=classes, widest=classes)
-    plan = Plan(schedule, preferred_route(call), place, TakenTokens(tokens), False, tokens, classes)
+    plan = Plan(schedule, library_route(call.request), place, TakenTokens(tokens), False, tokens, classes)
     return schedule.strategy(plan).flops(call, dscores)
 
 

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 # The errors that one rank can pass on to the others.
 ERRORS = (ValueError, TypeError, IndexError, NotImplementedError)
-# Room for an error's message, in 64-bit words after the fields of a `Handshake`.
-MESSAGE_WORDS = 47
+# Room after the fields of a `Handshake`, in 64-bit words, for an error's message or else a head's proposal.
+MESSAGE_WORDS = 48
 # Two large odd numbers, whose products spread a difference over all 64 bits.
 MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
@@ -40,7 +40,6 @@ class Handshake[Word](NamedTuple):
     error: Word  # 0, or 1 + an index into ERRORS
     classes: Word
     vocab_start: Word  # -1 if it was not given
-    ready: Word  # whether this rank can take the faster way, which is taken only if all can
     tokens: Word
     # Checksums:
     needs: Word
@@ -66,7 +65,7 @@ class Shard(NamedTuple):
     vocabulary: int  # the classes of all ranks together
     widest: int  # the most classes that a rank has
     narrowest: int
-    all_ready: bool
+    proposals: list[list[int]]  # each rank's, as it gave it to `locate`
 
 
 def ranks_in(name: str | None) -> int:
@@ -86,14 +85,15 @@ def all_reduce(tensor: Tensor | None, name: str | None, op: str = "SUM") -> None
         dist.all_reduce(tensor, getattr(dist.ReduceOp, op), group=group_named(name))
 
 
-def exchange(own: Handshake[Tensor | int], group: ProcessGroup, device: torch.device, message: str = "") -> Tensor:
-    """Every rank's handshake and message, as one row of words for each."""
+def exchange(
+    own: Handshake[Tensor | int], group: ProcessGroup, device: torch.device, message: Tensor | None = None
+) -> Tensor:
+    """Every rank's handshake and message, as one row of words for each. To send a message, the host waits."""
     words = torch.zeros(len(own) + MESSAGE_WORDS, dtype=torch.int64, device=device)
     for word, value in zip(words, own, strict=False):
         word.fill_(value)  # a copy from the host would wait for the device
-    if message:
-        text = bytearray(message.encode()[: 8 * MESSAGE_WORDS].ljust(8 * MESSAGE_WORDS))
-        words[len(own) :] = torch.frombuffer(text, dtype=torch.int64)
+    if message is not None:
+        words[len(own) : len(own) + len(message)] = message
     return all_gather(words, group)
 
 
@@ -114,7 +114,9 @@ def refuse(error: Exception, group: object, like: object) -> NoReturn:
         device = like.device if isinstance(like, Tensor) and not like.is_meta else torch.device(fallback)
         kind = 1 + next(i for i, each in enumerate(ERRORS) if isinstance(error, each))
         blank = Handshake[Tensor | int]._make([0] * len(Handshake._fields))
-        raise_first_error(exchange(blank._replace(error=kind), group, device, str(error)).cpu())
+        text = bytearray(str(error).encode()[: 8 * MESSAGE_WORDS].ljust(8 * MESSAGE_WORDS))
+        message = torch.frombuffer(text, dtype=torch.int64)
+        raise_first_error(exchange(blank._replace(error=kind), group, device, message).cpu())
     raise error
 
 
@@ -151,12 +153,11 @@ def handshake_of(call: Call[Side], rows: Tensor, classes: int, *must_match: obje
     """`rows` are the logits or the hidden states. `must_match` is whatever else all ranks need to have alike."""
     request, targets = call.request, call.targets
     shapes = [None if each is None else each.dim() for each in targets], getattr(targets.selected, "shape", None)
-    shared = request._replace(vocab_start=None, process_group=None)
+    shared = request._replace(vocab_start=None, process_group=None, traced_strategy=None)
     return Handshake(
         error=0,
         classes=classes,
         vocab_start=-1 if request.vocab_start is None else request.vocab_start,
-        ready=True,
         tokens=token_count(rows),
         needs=0,
         options=checksum(*call.objective, *shared, rows.dtype, shapes, *must_match),
@@ -192,14 +193,20 @@ def locate_without_waiting(call: Call[Side], logits: Tensor) -> tuple[Tensor, Te
     return starts[group.rank()].clone(), every.classes.sum()
 
 
-def locate(call: Call[Side], hidden: Tensor, classes: int, ready: bool, must_match: tuple[object, ...]) -> Shard:
-    """The place of this rank's part of a head. The host waits for the answer, because it plans the tiles by it."""
+def locate(
+    call: Call[Side], hidden: Tensor, classes: int, proposal: tuple[int, ...], must_match: tuple[object, ...]
+) -> Shard:
+    """The place of this rank's part of a head. The host waits for the answer, because it plans the tiles by it.
+
+    A `proposal` is whatever else the ranks need to know of each other for that, in as many integers on each.
+    """
     group = group_named(required(call.request.process_group))
     # A head's backward has collectives, so all ranks must want the same gradients.
-    own = handshake_of(call, hidden, classes, *must_match)._replace(ready=ready, needs=checksum(*call.needs))
-    every, starts = check_agreement(exchange(own, group, hidden.device).cpu())
-    widths = every.classes.tolist()
-    return Shard(starts.tolist()[group.rank()], sum(widths), max(widths), min(widths), all(every.ready.tolist()))
+    own = handshake_of(call, hidden, classes, *must_match)._replace(needs=checksum(*call.needs))
+    exchanged = exchange(own, group, hidden.device, torch.tensor(proposal, dtype=torch.int64, device="cpu")).cpu()
+    every, starts = check_agreement(exchanged)
+    widths, proposals = every.classes.tolist(), exchanged[:, len(own) : len(own) + len(proposal)].tolist()
+    return Shard(starts.tolist()[group.rank()], sum(widths), max(widths), min(widths), proposals)
 
 
 def merge_records(

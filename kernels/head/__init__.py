@@ -2,5 +2,5 @@
 
 In the order of a step: `labels.py` finds each label's logit, `matmul.py` and `epilogue.py` make the exponentials and
 their sums, `guard.py` merges those and repairs rows that overflowed, and `factors.py` turns the stored exponentials
-into the gradient. `launch.py` is the host's side.
+into the gradient. `product.py` has the matmul that the first three share, and `launch.py` is the host's side.
 """

@@ -30,41 +30,6 @@ class EpilogueRows(NamedTuple):
 
 
 @triton.jit
-def plus_matmul(z, hidden, weight):
-    """`z + hidden @ weight.T`, in fp32."""
-    if INTERPRETED:  # the interpreter would multiply the bits of bf16 as integers
-        z += tl.dot(widened(hidden), widened(weight).T, input_precision="ieee")
-    else:
-        z = tl.dot(hidden, weight.T, z)
-    return z
-
-
-@triton.jit
-def in_bf16(values):
-    """`values` in bf16, rounded if they are in any other dtype."""
-    return values if values.dtype == tl.bfloat16 else rounded(widened(values), tl.bfloat16)
-
-
-@triton.jit
-def gathered_product(hidden_rows, hidden_mask, weight_rows, weight_mask, HIDDEN: tl.constexpr, DEPTH: tl.constexpr):
-    """The logits, without bias, of any chosen hidden states against any chosen rows of the head.
-
-    `hidden_rows` and `weight_rows` are columns of pointers to the starts of those rows, each with its mask. The
-    `HIDDEN` elements of a row are read `DEPTH` at a time.
-
-    The logits have the bits that the head's matmul gives them, since the tensor cores add the same products in the same
-    order. Any other sum would differ in its last bits, which for a logit of 1e8 are several nats.
-    """
-    z = tl.zeros([hidden_rows.shape[0], weight_rows.shape[0]], tl.float32)
-    for k in range((HIDDEN + DEPTH - 1) // DEPTH):
-        depth = k * DEPTH + tl.arange(0, DEPTH)[None, :]
-        hidden = tl.load(hidden_rows + depth, hidden_mask & (depth < HIDDEN), 0.0)
-        weight = tl.load(weight_rows + depth, weight_mask & (depth < HIDDEN), 0.0)
-        z = plus_matmul(z, hidden, in_bf16(weight))
-    return z
-
-
-@triton.jit
 def logits_of(z, bias, first, width, objective):
     """Add the bias to the accumulator `z`, which holds the columns from `first` on, of `width` in all.
 
@@ -88,11 +53,13 @@ def highest_of(z, inside, column):
 
 
 @triton.jit
-def epilogue(z, bias, first, width, offset, token, rows, objective, FEATURES: tl.constexpr):
+def epilogue(z, bias, first, width, offset, token, rows, objective, FEATURES: tl.constexpr,
+             BRANCHES: tl.constexpr = False):  # fmt: skip
     """Turn an accumulator `z` into the bf16 tile to store, as `EpilogueRows` describes, and its rows' statistics.
 
     The launch covers a slice of this rank's classes: `width` of them, from class `offset` on. The tile's columns begin
-    at `first` within that slice, and `bias` is the slice's.
+    at `first` within that slice, and `bias` is the slice's. With `BRANCHES`, only a tile that has padding masks it.
+    That saves an instruction a logit, and costs registers.
     """
     z, u, inside = logits_of(z, bias, first, width, objective)
     column, label = tl.arange(0, z.shape[1])[None, :], token.label - offset - first
@@ -106,7 +73,7 @@ def epilogue(z, bias, first, width, offset, token, rows, objective, FEATURES: tl
     exps = exponential(u - stats.row_max, token.softmax_scale)
     # The padding is masked here and not in `z`: a branch that may change the accumulator makes ptxas wait for every
     # step of the matmul.
-    if first + z.shape[1] > width:
+    if not BRANCHES or first + z.shape[1] > width:
         exps = tl.where(inside, exps, 0.0)
     # The target is a label, so the sums that read `reference` are never used, and any block of that shape will do.
     block = Block(logits=z, reference=z, weights=tl.full(z.shape, 1.0, tl.float32), inside=inside, column=column)

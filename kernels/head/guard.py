@@ -16,7 +16,8 @@ from ..maths.numerics import INF, as_mask, load_each, log, unsigned
 from ..maths.statistics import recentred
 from ..records import record_at, store_record
 from ..tokens import load_token
-from .epilogue import epilogue, gathered_product, logits_of
+from .epilogue import epilogue, logits_of
+from .product import product, rows_at, rows_from, store_block
 
 # A row whose sum is over this is flagged. It is a loss of 39 nats, and leaves room in fp32 for the sum of squares.
 LARGEST_SUMEXP = tl.constexpr(2.0**56)
@@ -93,9 +94,9 @@ def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, r
         i, j = tile % row_tiles, tile // row_tiles
         list_index, first = i * ROWS + tl.arange(0, ROWS)[:, None], j * COLUMNS
         index = tl.where(list_index < count, load_each(flagged.rows + list_index, list_index < count, 0), tokens)
-        token, column = load_token(index, tokens, classes, batch, objective), first + tl.arange(0, COLUMNS)
-        hidden_rows, weight_rows = hidden + unsigned(index) * HIDDEN, weight + unsigned(column)[:, None] * weight_stride
-        z = gathered_product(hidden_rows, token.present, weight_rows, column[:, None] < classes, HIDDEN, DEPTH)
+        token = load_token(index, tokens, classes, batch, objective)
+        weight_rows = rows_from(weight, weight_stride, first, classes, COLUMNS, DESCRIPTORS=False)
+        z = product(rows_at(hidden, HIDDEN, index, token.present), weight_rows, ROWS, COLUMNS, HIDDEN, DEPTH)
         if parts is None:
             _, u, is_class = logits_of(z, bias, first, classes, objective)
             highest = tl.max(tl.where(is_class, u, -INF), 1, keep_dims=True)
@@ -105,6 +106,5 @@ def redo_kernel(flagged, hidden, weight, weight_stride, out, out_stride, bias, r
             part = unsigned(index) * column_tiles + j
             store_record(record_at(parts, part, FEATURES.partial_words), stats, token.present, FEATURES.partial)
             if out is not None:
-                inside = token.present & (column[None, :] < classes)
-                tl.store(out + unsigned(index) * out_stride + column[None, :], stored, inside)
+                store_block(rows_at(out, out_stride, index, token.present), first, stored, classes, DESCRIPTORS=False)
         tile += tl.num_programs(0)

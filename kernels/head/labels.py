@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..maths.numerics import INF, load_or, number, unsigned
+from ..maths.numerics import INF, load_or, number
 from ..maths.transform import capped
-from .epilogue import gathered_product
+from .product import product, rows_at
 
 
 @triton.jit(do_not_specialize=["total", "per_token", "classes"])
@@ -26,10 +26,10 @@ def selected_logit_kernel(logits, assumed_max, selected, hidden, weight, weight_
     counted = given != objective.ignore_index if ARE_LABELS else given >= 0
     column = given - number(first_class, tl.int64)
     owned = (entry < total) & counted & (column >= 0) & (column < classes)
-    hidden_rows = hidden + unsigned(entry // per_token)[:, None] * HIDDEN
-    weight_rows = weight + column[:, None] * weight_stride
+    hidden_rows = rows_at(hidden, HIDDEN, (entry // per_token)[:, None], owned[:, None])
+    weight_rows = rows_at(weight, weight_stride, column[:, None], owned[:, None])
     # Only the diagonal of this product is wanted. The rest costs little beside loading the rows.
-    z = gathered_product(hidden_rows, owned[:, None], weight_rows, owned[:, None], HIDDEN, DEPTH)
+    z = product(hidden_rows, weight_rows, BLOCK, BLOCK, HIDDEN, DEPTH)
     logit = tl.sum(tl.where(entry[:, None] == entry[None, :], z, 0.0), 1) + load_or(bias, column, owned, 0.0)
     tl.store(logits + entry, logit, entry < total)
     if ARE_LABELS:  # measured from infinity, an ignored token's exponentials are zero

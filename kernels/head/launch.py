@@ -26,10 +26,22 @@ LABEL_LOGITS = Layout(Strides(1, 0, 0, tl.constexpr(False)))
 
 # Rows that are gathered for one product: the fewest for which Triton uses wgmma, as it does in the head's matmul.
 GATHERED_ROWS = 64
-# How much of each is loaded at once, and how many such loads are under way. A head in fp32 must fit shared memory too.
+# How much of each is loaded at once, and how many such loads are under way. A head in fp32 must fit shared memory too,
+# which can be under 100 KB, so its selected rows are loaded half as deep.
 SELECTED_DEPTH, REDONE_DEPTH, GATHERING_STAGES = 128, 32, 3
 # Rows whose factors a program works out. The interpreter pays by the operation, not by the element.
 FACTOR_ROWS = 4096 if INTERPRETED.value else 128
+
+
+def addressed(
+    matrix: Tensor | None, tiling: table.Matmul, *block: int
+) -> tuple[TensorDescriptor | Tensor | None, int | None]:
+    """A matrix and its rows' stride as the matmul takes them, to load or store a `block` at a time."""
+    if matrix is None:
+        return None, None
+    if tiling.descriptors:
+        return TensorDescriptor.from_tensor(matrix, list(block)), None
+    return matrix, matrix.stride(0)
 
 
 class HeadKernels:
@@ -48,7 +60,7 @@ class HeadKernels:
         if INTERPRETED.value:
             self.tiling = table.interpreter_matmul(self.hidden_size, classes)
         else:
-            self.tiling = table.matmul_tiling(self.hidden_size)
+            self.tiling = table.matmul_tiling(machine_of(self.device).arch, self.hidden_size)
 
     def label_logits(self, weight: Tensor, assumed_max: Tensor) -> Tensor:
         """Each token's logit for its label. The same after any softcap goes into `assumed_max`."""
@@ -61,10 +73,11 @@ class HeadKernels:
         """Fill in the `logits` of one class a token, or of several. A class that another rank has gets zero."""
         each, count = 1 if selected.dim() == 1 else selected.shape[1], selected.numel()
         together = 256 if INTERPRETED.value else GATHERED_ROWS
+        depth = SELECTED_DEPTH * 2 // max(weight.itemsize, 2)
         launch(
             selected_logit_kernel, self.device, ceil_div(count, together), logits, capped, selected, self.hidden,
             weight, weight.stride(0), self.bias, self.batch.first_class, self.objective, count, each, self.classes,
-            self.hidden_size, together, SELECTED_DEPTH, num_stages=GATHERING_STAGES,
+            self.hidden_size, together, depth, num_stages=GATHERING_STAGES,
         )  # fmt: skip
 
     def new_partial_records(self) -> Tensor:
@@ -99,13 +112,11 @@ class HeadKernels:
         batch = self.batch._replace(labels=self.batch.labels.int())
         tiles = ceil_div(self.tokens, tiling.rows) * ceil_div(columns, tiling.columns)
         persistent = tiling.resident * machine_of(self.device).multiprocessors
-        descriptors = (
-            TensorDescriptor.from_tensor(self.hidden, [tiling.rows, tiling.depth]),
-            TensorDescriptor.from_tensor(operand, [tiling.columns, tiling.depth]),
-            None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns // tiling.stores]),
-        )
+        hidden, _ = addressed(self.hidden, tiling, tiling.rows, tiling.depth)  # its stride is a constant of the kernel
         launch(
-            head_kernel, self.device, min(persistent or tiles, tiles), *descriptors,
+            head_kernel, self.device, min(persistent or tiles, tiles), hidden,
+            *addressed(operand, tiling, tiling.columns, tiling.depth),
+            *addressed(out, tiling, tiling.rows, tiling.columns // tiling.stores),
             None if self.bias is None else self.bias[span], rows, partial, batch, self.objective, self.tokens,
             self.classes, span.start, columns, self.hidden_size, persistent, features, tiling, warps=tiling.warps,
             num_stages=tiling.stages,

@@ -62,3 +62,15 @@ def test_the_published_plot_can_be_remade(tmp_path, capsys):
     report.main([str(RELEASED), "--plot", str(tmp_path / "plot.png")])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert "crossent_triton: 0.1.0" in capsys.readouterr().out
+
+
+def test_both_routes_are_timed(launches):
+    from bench.suites import heads
+
+    case = next(iter(heads.cases(tiny=True)))
+    ran = []
+    for name in (each for each in case.contenders if each == "ours" or each.endswith(" route")):
+        launches.clear()
+        case.contenders[name](*case.make())
+        ran.append("head_kernel" in launches)
+    assert ran == ([True, False] if heads.this_arch() in heads.tiling.MATMULS else [False])

@@ -62,8 +62,20 @@ def test_a_setting_that_fails_is_never_the_fastest():
 
 
 def test_a_candidate_that_crashes_is_reported(capsys, monkeypatch, gpu_tilings):
-    monkeypatch.setattr(tune, "MATMULS", [tiling.Matmul(rows=128)])
-    monkeypatch.setattr(tiling, "MATMULS", {0: tiling.MATMULS[0]})
+    monkeypatch.setattr(tune, "WITH_DESCRIPTORS", [tiling.Matmul(rows=128)])
+    monkeypatch.setattr(tune, "WITH_POINTERS", [tiling.Matmul(rows=128)])
+    arch = tune.heads.this_arch()
+    monkeypatch.setattr(tiling, "MATMULS", {arch: tiling.CardMatmuls({0: tiling.matmul_tiling(arch, 0)})})
     assert tune.main(["--tiny", "--workers", "0", "--constants", "MATMULS"]) == 1
     output = capsys.readouterr().out
-    assert "Failed: MATMULS[0] = Matmul(rows=128)" in output and "AttributeError" in output and "Fastest" not in output
+    assert f"Failed: MATMULS[{arch}].tilings[0] = Matmul(rows=128)" in output
+    assert "AttributeError" in output and "Fastest" not in output
+
+
+@pytest.mark.parametrize(("arch", "descriptors"), [(80, [False]), (89, [False]), (90, [True] * 3), (100, [])])
+def test_only_this_cards_tile_is_swept(arch, descriptors, monkeypatch):
+    monkeypatch.setattr(tune.heads, "this_arch", lambda: arch)
+    sweeps = [each for each in tune.sweeps(tiny=False) if each.constant == "MATMULS"]
+    assert [each.settings[-1]["MATMULS"][arch].tilings[0].descriptors for each in sweeps] == descriptors
+    for setting in (setting for each in sweeps for setting in each.settings):
+        assert {**setting["MATMULS"], arch: None} == {**tiling.MATMULS, arch: None}

@@ -2,7 +2,7 @@
 
 import torch
 
-from crossent_triton.linear import planner, routes
+from crossent_triton.linear import cards, planner, routes
 from crossent_triton.linear.problem import Schedule, Tile
 from crossent_triton.linear.strategies import GENERAL_STRATEGY, STRATEGIES, strategy_named
 
@@ -11,8 +11,12 @@ from ..oracle import DEVICE
 STRATEGY_NAMES = [strategy.name for strategy in STRATEGIES]
 
 
+def this_arch():
+    return cards.card_of(torch.device(DEVICE)).arch
+
+
 def has_epilogue():
-    return routes.ROUTE_BY_CARD.get(routes.card_of(torch.device(DEVICE))) is routes.EpilogueRoute
+    return routes.epilogue_hidden_limit(this_arch()) > 0
 
 
 def force(monkeypatch, name, rows=64, columns=128):

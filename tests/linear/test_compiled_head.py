@@ -1,4 +1,4 @@
-"""The head as sm_90 machine code, at each real tiling. The interpreter has no persistent programs, TMA or wgmma."""
+"""The head as machine code, at each of this card's tilings. The interpreter has no pipeline and no tensor cores."""
 
 import pytest
 import torch
@@ -10,12 +10,13 @@ from crossent_triton.kernels import tiling as table
 
 from .. import oracle
 from ..oracle import DEVICE, leaf, relative_error
-from .plans import force, has_epilogue
+from .plans import force, has_epilogue, this_arch
 from .test_epilogue import ROUNDING, bf16, check
 
 pytestmark = pytest.mark.compiled
 # More steps than any tiling has stages, so that each buffer is used again. The last step is ragged.
-HIDDEN = max(each.depth * (each.stages + 1) for each in table.MATMULS.values()) + 8
+TILINGS = table.MATMULS.get(this_arch(), table.MATMULS[90]).tilings
+HIDDEN = max(each.depth * (each.stages + 1) for each in TILINGS.values()) + 8
 MULTIPROCESSORS = 2
 
 
@@ -23,7 +24,7 @@ MULTIPROCESSORS = 2
 def matmuls(monkeypatch):
     """The tiling and the count of programs of each launch of the matmul, on a card so small that they take turns."""
     if not has_epilogue():
-        pytest.skip("the epilogue is for sm_90")
+        pytest.skip("this GPU has no epilogue")
     head, found = kernels("head"), []
     launch, machine = head.launch, head.machine_of(torch.device(DEVICE))._replace(multiprocessors=MULTIPROCESSORS)
 
@@ -38,27 +39,32 @@ def matmuls(monkeypatch):
     assert found, "the matmul did not run"
 
 
-@pytest.fixture(params=table.MATMULS, ids="from {}".format)
+@pytest.fixture(params=TILINGS, ids="from {}".format)
 def tiling(request, monkeypatch):
     """Each row of the table, for a hidden size that is quick to emulate."""
-    chosen = table.MATMULS[request.param]
-    monkeypatch.setattr(table, "MATMULS", {0: chosen})
+    chosen = TILINGS[request.param]
+    monkeypatch.setattr(table, "MATMULS", {this_arch(): table.CardMatmuls({0: chosen})})
     return chosen
 
 
-def head_of(tokens, classes, far_behind=()):
+def programs_for(tiling):
+    """Of `uneven_tiles`."""
+    return MULTIPROCESSORS * tiling.resident or 10
+
+
+def head_of(tokens, classes, far_behind=(), hidden_size=HIDDEN):
     """The labels of the tokens that are `far_behind` are so by 100 nats, which the guard must see to."""
-    hidden, head, bias, target = bf16(tokens=(tokens,), hidden=HIDDEN, classes=classes, ignored=0)
+    hidden, head, bias, target = bf16(tokens=(tokens,), hidden=hidden_size, classes=classes, ignored=0)
     head, far_behind = head / 4, list(far_behind)
     hidden[:, 0], head[:, 0] = 0, 0
     hidden[far_behind, 0], head[17, 0], target[far_behind] = 100, -1, 17
     return hidden, head, bias, target
 
 
-def uneven_tiles(tiling):
+def uneven_tiles(tiling, hidden_size=HIDDEN):
     """Two tiles of rows by five of classes, the last of each ragged. Labels are on both sides of every quarter."""
     tokens, classes = tiling.rows + 40, 4 * tiling.columns + 9
-    hidden, head, bias, target = head_of(tokens, classes, far_behind=(50, tokens - 1))
+    hidden, head, bias, target = head_of(tokens, classes, far_behind=(50, tokens - 1), hidden_size=hidden_size)
     seams = torch.arange(tiling.columns // 4, classes, tiling.columns // 4, device=DEVICE)
     edges = torch.cat([seams - 1, seams, seams.new_tensor([0, classes - 1, -100])])
     target[: len(edges)] = edges
@@ -70,7 +76,7 @@ def test_several_tiles_to_a_program(tiling, strategy, matmuls, monkeypatch):
     """To recompute, forward stores no tile, and backward stores the gradient itself."""
     force(monkeypatch, strategy, rows=2 * tiling.rows, columns=5 * tiling.columns)
     check(*uneven_tiles(tiling), reduction="none")
-    assert matmuls == [(tiling, MULTIPROCESSORS * tiling.resident)] * (1 if strategy == "keep" else 2)
+    assert matmuls == [(tiling, programs_for(tiling))] * (1 if strategy == "keep" else 2)
 
 
 def test_in_quarters_with_every_statistic(tiling, matmuls, monkeypatch):
@@ -84,12 +90,12 @@ def test_in_quarters_with_every_statistic(tiling, matmuls, monkeypatch):
     assert torch.equal(found.argmax, argmax) and expected[0].min() < -45
     gradients = torch.autograd.grad(found.log_probs.sum(), ours), torch.autograd.grad(expected[0].sum(), exact)
     assert all(relative_error(a, b) < ROUNDING for a, b in zip(*gradients, strict=True))
-    assert matmuls == [(table.in_quarters(tiling), MULTIPROCESSORS * tiling.resident)]
+    assert matmuls == [(table.in_quarters(tiling), programs_for(tiling))]
 
 
 def test_more_tiles_of_rows_than_share_the_classes(monkeypatch):
     """The last group of rows is short."""
-    tiling = table.matmul_tiling(HIDDEN)
+    tiling = table.matmul_tiling(this_arch(), HIDDEN)
     tokens = (table.MATMUL_GROUP + 1) * tiling.rows + 1
     force(monkeypatch, "keep", rows=tokens, columns=2 * tiling.columns)
     check(*head_of(tokens, tiling.columns + 1), reduction="none")

@@ -7,21 +7,23 @@ import torch
 import torch.nn.functional as F
 
 from crossent_triton import linear_cross_entropy, linear_token_stats
+from crossent_triton.kernels import tiling
 from crossent_triton.linear import tokens
 
 from .. import oracle
 from ..oracle import DEVICE, labels, leaf, randn, relative_error, tensor
-from .plans import STRATEGY_NAMES, force, has_epilogue
+from .plans import STRATEGY_NAMES, force, has_epilogue, this_arch
 from .test_linear import N, V, gradients, operands
 
 ROUNDING = 5e-3  # of the stored tile, of the scaled hidden states, and of the result
 
 
 @pytest.fixture(autouse=True)
-def takes_the_epilogue(backend, request):
+def takes_the_epilogue(backend, request, monkeypatch):
+    monkeypatch.setenv("CROSSENT_ROUTE", "epilogue")  # at every hidden size
     if backend == "kernels" and not has_epilogue():
         request.getfixturevalue("launches").append("none: skipped")
-        pytest.skip("the epilogue is for sm_90")
+        pytest.skip("this GPU has no epilogue")
     yield
     assert backend == "plain" or "head_kernel" in request.getfixturevalue("launches")
 
@@ -53,6 +55,17 @@ def test_sizes_of_each_tiling(count, hidden, classes, gpu_tilings):
         assert gradients(linear_cross_entropy, (states, head, bias), target)[0] == 0
     else:
         check(states, head / math.sqrt(hidden / 24), bias, target)
+
+
+@pytest.mark.parametrize("arch", [80, 86])
+def test_another_cards_tiling_which_loads_through_pointers(strategy, arch, monkeypatch):
+    """The head's rows are 8 elements further apart than they are long, and a token's label is far behind."""
+    pointers = tiling.matmul_tiling(arch, 72)
+    monkeypatch.setattr(tiling, "interpreter_matmul", lambda hidden, classes: pointers)
+    monkeypatch.setattr(tiling, "MATMULS", {this_arch(): tiling.CardMatmuls({0: pointers})})
+    hidden, head, bias, target = bf16(tokens=(70,), hidden=72)
+    hidden[8], target[8] = head[3] * -9, 3
+    check(hidden, F.pad(head, (0, 8), value=math.nan)[:, :72], bias, target, reduction="none")
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -9,13 +9,13 @@ from crossent_triton.linear import planner
 from crossent_triton.linear.backward import DenseBackward, Fp8Backward
 from crossent_triton.linear.planner import choose, workspace_bytes
 from crossent_triton.linear.problem import CopyCost, Problem
-from crossent_triton.linear.routes import ROUTES, EpilogueRoute, LibraryRoute
-from crossent_triton.linear.strategies import STRATEGIES, Keep
+from crossent_triton.linear.routes import EpilogueRoute, HalfLibraryRoute
+from crossent_triton.linear.strategies import GENERAL_STRATEGY, STRATEGIES, Keep
 
 pytestmark = pytest.mark.host
 HEADS = [(4096, 128256), (2304, 256000), (2048, 128256), (896, 151936), (768, 50257), (640, 262144)]
 each_head = pytest.mark.parametrize("head", HEADS, ids=str)
-each_route = pytest.mark.parametrize("route", ROUTES)
+each_route = pytest.mark.parametrize("route", [EpilogueRoute, HalfLibraryRoute])
 
 
 def problem(tokens, head, trainable=True, route=EpilogueRoute, backward=DenseBackward, **rest):
@@ -40,8 +40,8 @@ def flops_over_nhv(problem, budget=None):
 def test_default_does_no_spare_matmul(head, tokens, route):
     for more in ({}, {"weight_copy": cast_from_fp32(head), "hidden_copy_bytes": 6}, {"backward": Fp8Backward}):
         assert flops_over_nhv(problem(tokens, head, route=route, **more)) == 6
-    assert flops_over_nhv(problem(tokens, head, route=LibraryRoute, teacher_hidden_size=4096, mixture=True)) == 6
-    for arriving in ("scalar", "per_token", "log_probs"):
+    assert flops_over_nhv(problem(tokens, head, route=HalfLibraryRoute, teacher_hidden_size=4096, mixture=True)) == 6
+    for arriving in ("scalar", "per_token", "log_probs", "entropy"):
         assert flops_over_nhv(problem(tokens, head, trainable=False, arriving=arriving, route=route)) == 4
 
 
@@ -67,9 +67,9 @@ def test_default_stops_growing(head, arriving, route):
 def test_default_is_nearly_the_fastest_and_much_less_memory_is_slower(head):
     sized = problem(16384, head)
     chosen = choose(sized, None)
-    fastest = estimated_seconds(sized, choose(sized, planner.default_budget(sized)))
+    fastest = estimated_seconds(sized, choose(sized, planner.ample_budget(sized)))
     assert estimated_seconds(sized, chosen) <= 1.02 * fastest
-    assert estimated_seconds(sized, choose(sized, workspace_bytes(sized, chosen) * 4 // 5)) > 1.02 * fastest
+    assert estimated_seconds(sized, choose(sized, workspace_bytes(sized, chosen) // 2)) > 1.02 * fastest
 
 
 @each_head
@@ -104,7 +104,7 @@ def test_every_strategy_wins_somewhere_and_so_does_casting_once():
 
 @pytest.mark.parametrize("arriving", ["scalar", "per_token"])
 def test_the_hidden_states_that_row_factors_scale_are_counted(arriving):
-    sized = problem(8192, HEADS[0], route=LibraryRoute, teacher_hidden_size=1024, arriving=arriving)
+    sized = problem(8192, HEADS[0], route=HalfLibraryRoute, teacher_hidden_size=1024, arriving=arriving)
     schedule = choose(sized, None)
     rows = (schedule.backward_tile or schedule.forward_tile).rows
     scaled = workspace_bytes(sized._replace(row_factors=True), schedule) - workspace_bytes(sized, schedule)
@@ -124,3 +124,12 @@ def test_the_error_gives_the_exact_minimum(route):
     assert choose(sized, least).backward_tile == (64, 64)
     with pytest.raises(ValueError, match=str(least)):
         choose(sized, least - 1)
+
+
+@pytest.mark.parametrize("arriving", ["per_token", "entropy"])
+@each_route
+def test_logits_are_not_kept_where_they_would_leave_room_only_for_slow_tiles(arriving, route):
+    for tokens in range(10240, 14336, 256):
+        sized = problem(tokens, HEADS[4], route=route, arriving=arriving)
+        recomputing = estimated_seconds(sized, choose(sized, None, GENERAL_STRATEGY))
+        assert estimated_seconds(sized, choose(sized, None)) <= 1.02 * recomputing

@@ -92,7 +92,7 @@ def test_a_graph_gives_other_gradients_than_it_was_traced_for(strategy, traced_f
     loss = graph(*ours, target)
     with FlopCounterMode(display=False) as counter:
         loss.backward()
-    if strategy == "keep" and any(traced_for) and has_epilogue():  # the logits are not made again
+    if strategy == "keep" and any(traced_for):  # the logits are not made again
         assert counter.get_total_flops() == sum(run_for) * 2 * int((target >= 0).sum()) * matrices[1].numel()
     oracle.linear_cross_entropy(*exact, target).backward()
     for matrix, expected in zip(ours, exact, strict=True):

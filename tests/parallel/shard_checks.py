@@ -9,9 +9,10 @@ import torch.distributed as dist
 
 import crossent_triton as ct
 from bench.measure import peak_bytes
-from crossent_triton.linear import planner
+from crossent_triton.linear import cards, planner, planning, traced
 
 from .. import oracle
+from ..core.test_pytorch_modes import Calls
 from ..linear.plans import STRATEGY_NAMES, force
 from ..oracle import DEVICE, labels, leaf, randn, relative_error
 
@@ -114,6 +115,11 @@ def epilogue():
             force(patch, strategy)
             check_linear(uneven(137), far_behind=True, **options)
     check_picks(uneven(137), torch.bfloat16)
+    with pytest.MonkeyPatch.context() as patch:  # the library route keeps a gradient instead
+        patch.setenv("CROSSENT_ROUTE", "library")
+        force(patch, "keep")
+        check_linear(uneven(137), far_behind=True, **options)
+        check_picks(uneven(137), torch.bfloat16)
 
 
 def check_picks(widths, dtype):
@@ -310,6 +316,21 @@ def harmless_differences():
             oracle.assert_value(ct.linear_cross_entropy(*arguments, **options), expected)
     dist.all_gather_object(everyones := [None, None], problems)
     assert len(problems) == 2 and everyones[0] == everyones[1]
+
+
+def different_cards():
+    """One rank is short of memory and has no epilogue. Both plan for the lesser card, traced or not."""
+    choose, problems, first = planner.choose, [], dist.get_rank() == 0
+    small = cards.H200._replace(arch=100, tile_bytes=150_000, bandwidth=10**12)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "card_of", lambda device: small if first else cards.H200)
+        patch.setattr(planner, "choose", lambda problem, *rest: problems.append(problem) or choose(problem, *rest))
+        check_linear(uneven(137), tokens=300, dtype=torch.bfloat16, tolerance=5e-3)
+        patch.setattr(traced, "choose_strategy", lambda call: "keep" if first else "gradient_in_forward")
+        with Calls():
+            check_linear(uneven(137), dtype=torch.bfloat16, tolerance=5e-3)
+    dist.all_gather_object(everyones := [None, None], problems)
+    assert everyones[0] == everyones[1] and problems[0].card == small._replace(arch=90)
 
 
 def compiled():

@@ -127,10 +127,10 @@ class DenseBackward:
         if problem.has_gradient_by_token:
             moved = (entries + tile.columns * hidden_size) * itemsize + 8 * tile.rows * hidden_size
             seconds += costs.cast_seconds(problem, tile.columns, casts_once)
-            seconds += costs.matmul_seconds(tile, hidden_size, itemsize, moved)
+            seconds += costs.matmul_seconds(problem.card, tile, hidden_size, itemsize, moved)
         if trained:
             written = tile.columns * trained * (8 if into_buffer else problem.itemsize)
             moved = (entries + tile.rows * trained) * itemsize + written
             exposed = costs.EXPOSED_WHEN_ADDING if into_buffer else costs.EXPOSED
-            seconds += costs.matmul_seconds(tile, trained, itemsize, moved, exposed)
+            seconds += costs.matmul_seconds(problem.card, tile, trained, itemsize, moved, exposed)
         return seconds

@@ -143,7 +143,6 @@ class Fp8Backward(DenseBackward):
 
     @classmethod
     def seconds(cls, problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool) -> float:
-        moved = (
-            6 * tile.rows * tile.columns + 16 * (tile.rows + tile.columns) * problem.hidden_size
-        )  # to cast and correct
-        return costs.stream_seconds(moved) + cls.matmul_seconds(problem, tile, casts_once, into_buffer, itemsize=1)
+        to_cast_and_correct = 6 * tile.rows * tile.columns + 16 * (tile.rows + tile.columns) * problem.hidden_size
+        matmuls = cls.matmul_seconds(problem, tile, casts_once, into_buffer, itemsize=1)
+        return costs.stream_seconds(problem.card, to_cast_and_correct) + matmuls

@@ -1,53 +1,53 @@
-"""How a tile's logits are made, and which card makes them how.
+"""How a tile's logits are made.
 
-| Route           | The forward matmul is | Which leaves                                                             |
-|-----------------|-----------------------|--------------------------------------------------------------------------|
-| `EpilogueRoute` | Our own kernel        | Each row's statistics, and the exponentials if they are wanted           |
-| `LibraryRoute`  | PyTorch's             | Logits in fp32, for the row kernel to read. It serves every call         |
+| Route              | Its matmul is        | It can leave for backward               | It serves                  |
+|--------------------|----------------------|-----------------------------------------|----------------------------|
+| `EpilogueRoute`    | Our own kernel       | Exponentials, in bf16                   | Most calls in bf16         |
+| `HalfLibraryRoute` | PyTorch's, into fp32 | The logits' gradient, in half precision | Other half-precision calls |
+| `LibraryRoute`     | PyTorch's            | The logits, in the operands' dtype      | All the rest               |
+
+`MATMULS` in `kernels/tiling.py` says which cards have our kernel. The variable CROSSENT_ROUTE can force "library", or
+"epilogue" wherever the card and the call allow it.
 """
 
-import functools
+import os
 
-import torch
-
-from ...core.backend import kernels, uses_kernels
+from ...core.backend import uses_kernels
 from ...core.call import Call
+from ...core.options import Request
 from ...core.torch_internals import constant_when_compiling
+from ...kernels import tiling
+from ..cards import NO_LIMIT, Card
 from ..head import Head
 from .base import ColumnLimit, GradientRequest, Route
 from .epilogue import EpilogueRoute
+from .half_library import HalfLibraryRoute
 from .library import LibraryRoute
 
-__all__ = ["GENERAL_ROUTE", "ROUTES", "ColumnLimit", "GradientRequest", "Route", "preferred_route"]
+__all__ = ["ROUTES", "ColumnLimit", "GradientRequest", "Route", "library_route", "preferred_route"]
 
-ROUTES: tuple[type[Route], ...] = (EpilogueRoute, LibraryRoute)
-# The route that any call can take on any device.
-GENERAL_ROUTE: type[Route] = LibraryRoute
-# The cards that have a faster one, by compute capability. On others the epilogue's descriptors spill, or its tiles
-# outgrow shared memory, or it has not been timed.
-ROUTE_BY_CARD: dict[int, type[Route]] = {90: EpilogueRoute}
+ROUTES: tuple[type[Route], ...] = (EpilogueRoute, HalfLibraryRoute, LibraryRoute)
 
 
-@functools.cache
-def capability_of(device: torch.device) -> int | None:
-    """As in `ROUTE_BY_CARD`. None for a GPU that is not NVIDIA's, or that only a fake tensor is on."""
-    if device.type == "meta":
-        return 90
-    if device.type == "cuda" and not torch.cuda.is_available():
-        return None
-    arch = kernels("head").machine_of(device).arch  # on a CPU, that of the interpreter or the emulator
-    return arch if isinstance(arch, int) else None
+def library_route(request: Request) -> type[Route]:
+    """The route that a call can take on any device, however its tensors lie."""
+    return LibraryRoute if request.logits_dtype == request.dtype else HalfLibraryRoute
 
 
 @constant_when_compiling
-def card_of(device: torch.device) -> int | None:
-    """`capability_of`, as a function that the compiler calls instead of tracing it."""
-    return capability_of(device)
+def epilogue_hidden_limit(arch: int) -> int:
+    """The largest hidden size at which a card takes the epilogue, or 0 if it never does."""
+    choice = os.environ.get("CROSSENT_ROUTE") or "auto"
+    if choice not in ("auto", "epilogue", "library"):
+        raise ValueError(f"CROSSENT_ROUTE must be 'auto', 'epilogue' or 'library', got {choice!r}")
+    if choice == "library" or arch not in tiling.MATMULS:
+        return 0
+    return NO_LIMIT if choice == "epilogue" else int(min(tiling.MATMULS[arch].most_hidden, NO_LIMIT))
 
 
-def preferred_route(call: Call[Head]) -> type[Route]:
+def preferred_route(call: Call[Head], card: Card) -> type[Route]:
     """The fastest route for the call, judged by the card, dtypes and shapes alone, so that it works while tracing."""
     hidden = call.student.hidden
-    card = card_of(hidden.device) if uses_kernels(hidden) else None
-    route = GENERAL_ROUTE if card is None else ROUTE_BY_CARD.get(card, GENERAL_ROUTE)
-    return route if route.suits(call) else GENERAL_ROUTE
+    if hidden.shape[-1] <= epilogue_hidden_limit(card.arch) and uses_kernels(hidden) and EpilogueRoute.suits(call):
+        return EpilogueRoute
+    return library_route(call.request)

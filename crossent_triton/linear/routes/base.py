@@ -5,10 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...core.call import Call
+from ...core.call import Call, Scores
 from ...core.options import Request
 from ...kernels.arguments import PerToken, Upstream
 from ..backward import TileGradient
@@ -52,7 +51,7 @@ class Route(ABC):
     def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
         """Fill in `found` and `results` for a chunk's whole rows, over the classes of all ranks.
 
-        If `stored` is given, [rows, classes] of `stored_dtype`, leave in it what `gradient` needs.
+        If `stored` is given, [rows, classes] in the operands' dtype, leave in it what `gradient` needs.
         """
 
     @abstractmethod
@@ -76,8 +75,8 @@ class Route(ABC):
         return True
 
     @classmethod
-    def for_entropy_gradient(cls) -> type[Route]:
-        """The route for a backward that goes through the entropy. If that is another, what was stored is no use."""
+    def for_backward(cls, request: Request, dscores: Scores) -> type[Route]:
+        """The route for a backward from these gradients. If that is another, what was stored is no use."""
         return cls
 
     @classmethod
@@ -85,20 +84,22 @@ class Route(ABC):
         """A buffer for `RowStatistics.assumed_max`, if the route has such a thing."""
         return None
 
-    @classmethod
-    @abstractmethod
-    def stored_dtype(cls, request: Request) -> torch.dtype: ...
-
     # What the planner asks. Bytes are those that a method allocates, beside the operands and any stored tile.
 
     @classmethod
-    @abstractmethod
-    def stored_itemsize(cls, problem: Problem) -> int: ...
+    def can_store(cls, problem: Problem) -> bool:
+        """Whether `statistics` can store what backward will need."""
+        return True
 
     @classmethod
     @abstractmethod
     def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
-        """Whether its `TileGradient` has a factor for each row."""
+        """Whether what `gradient` returns has a factor for each row."""
+
+    @classmethod
+    @abstractmethod
+    def has_factor_in_forward(cls, problem: Problem) -> bool:
+        """The same for `statistics_and_gradient`."""
 
     @classmethod
     @abstractmethod

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.backend import kernels
-from ...core.call import Call, required
+from ...core.call import Call, Scores, required
 from ...core.layout import spans
 from ...core.options import Request
 from ...kernels.arguments import PerToken, Upstream
@@ -53,8 +53,8 @@ class EpilogueRoute(Route):
         return student_of(call).main.weight.for_kernels() is not None
 
     @classmethod
-    def for_entropy_gradient(cls) -> type[Route]:
-        return LibraryRoute  # that gradient is not the exponentials times a factor
+    def for_backward(cls, request: Request, dscores: Scores) -> type[Route]:
+        return cls if dscores.entropy is None else LibraryRoute  # that gradient is not the exponentials times a factor
 
     def kernels_for(self, chunk: Chunk) -> HeadKernels:
         tiles, main = self.tiles, chunk.student.main
@@ -112,16 +112,12 @@ class EpilogueRoute(Route):
         return records.new_empty(records.shape[0], dtype=torch.float32)
 
     @classmethod
-    def stored_dtype(cls, request: Request) -> torch.dtype:
-        return torch.bfloat16
-
-    @classmethod
-    def stored_itemsize(cls, problem: Problem) -> int:
-        return torch.bfloat16.itemsize
-
-    @classmethod
     def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
         return from_stored
+
+    @classmethod
+    def has_factor_in_forward(cls, problem: Problem) -> bool:
+        return True
 
     @classmethod
     def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:
@@ -135,13 +131,13 @@ class EpilogueRoute(Route):
     @classmethod
     def statistics_bytes(cls, problem: Problem, tile: Tile, stores: bool) -> int:
         """The partial records: one for each token and each of the kernel's tiles. They lack the target's four sums."""
-        kernel_tiles = ceil_div(problem.classes, matmul_tiling(problem.hidden_size).columns)
+        kernel_tiles = ceil_div(problem.classes, matmul_tiling(problem.card.arch, problem.hidden_size).columns)
         return tile.rows * kernel_tiles * max(problem.record_fields - 4, 2) * 4
 
     @classmethod
     def gradient_bytes(cls, problem: Problem, tile: Tile, from_stored: bool) -> int:
         if problem.arriving == "entropy":
-            return cls.for_entropy_gradient().gradient_bytes(problem, tile, from_stored=False)
+            return LibraryRoute.gradient_bytes(problem, tile, from_stored=False)
         return 0 if from_stored else tile.rows * padded(tile.columns) * problem.itemsize
 
     @classmethod

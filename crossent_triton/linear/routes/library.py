@@ -1,12 +1,10 @@
-"""PyTorch's matmul with an fp32 result, and then the row maths, as for logits that a user gives."""
+"""PyTorch's matmul, and then the row maths, as for logits that a user gives."""
 
-import torch
 from torch import Tensor
 
 from ...core import selection
 from ...core.backend import backend_for, uses_kernels
 from ...core.call import new_records, required
-from ...core.options import Request
 from ...kernels.arguments import Batch, Gradients, PerToken, Upstream
 from ...logits import passes
 from ...parallel import shards
@@ -41,22 +39,26 @@ class LibraryRoute(Route):
         if request.dprobabilities is not None:
             gradients = Gradients(probabilities=request.dprobabilities)
             self.write(gradients, batch, request.found, required(request.true_upstream))
-        return self.gradient_of(batch, request.found, request.upstream, may_overwrite=not is_stored)
+        out = self.buffer_for_gradient(required(batch.logits), may_overwrite=not is_stored)
+        return self.gradient_of(batch, request.found, request.upstream, out)
 
     def statistics_and_gradient(
-        self, chunk: Chunk, found: RowStatistics, results: PerToken, upstream: Tensor
+        self, chunk: Chunk, found: RowStatistics, results: PerToken, upstream: Tensor, out: Tensor | None = None
     ) -> TileGradient:
         tiles, batch = self.tiles, self.batch(chunk, self.tiles.all_columns)
         logits = required(batch.logits)
+        self.gather_selected(chunk, batch, found)
+        shards.all_reduce(found.selected_logits, tiles.group)
+        if out is None:
+            out = self.buffer_for_gradient(logits, may_overwrite=True)
         # One pass may have to be made again from the logits, so its gradient cannot take their place.
-        has_own_buffer = logits.dtype != tiles.dtype
-        if has_own_buffer and uses_kernels(logits) and tiles.group is None and not fp16.needs_row_factors(self.call):
-            matrix, guess = tiles.new_tile(tiles.dtype, *logits.shape), passes.trusted_guess(upstream)
-            _, verify = passes.statistics_and_gradient(batch, self.call, guess, 1.0, matrix, found.records, results)
+        if out is not logits and uses_kernels(logits) and tiles.group is None and not fp16.needs_row_factors(self.call):
+            guess = passes.trusted_guess(upstream)
+            _, verify = passes.statistics_and_gradient(batch, self.call, guess, 1.0, out, found.records, results)
             verify(upstream)
-            return TileGradient(matrix)
+            return TileGradient(out)
         passes.row_statistics(batch, self.call, found.records, results)
-        return self.gradient_of(batch, found, Upstream(dreduced=upstream), may_overwrite=True)
+        return self.gradient_of(batch, found, Upstream(dreduced=upstream), out)
 
     def logits(self, head: Operands, columns: slice, out: Tensor | None = None) -> Tensor:
         """Of a chunk's student or teacher."""
@@ -113,17 +115,20 @@ class LibraryRoute(Route):
         if tiles.group is not None:
             shards.merge_records(found.records, targets, self.call, features, results=results)
 
-    def gradient_of(self, batch: Batch, found: RowStatistics, upstream: Upstream, may_overwrite: bool) -> TileGradient:
-        """From logits whose statistics are known. With `may_overwrite`, it takes their place if it has their dtype."""
-        matrix, factor = required(batch.logits), None
-        if not may_overwrite or matrix.dtype != self.tiles.dtype:
-            matrix = self.tiles.new_tile(self.tiles.dtype, *matrix.shape)
+    def buffer_for_gradient(self, logits: Tensor, may_overwrite: bool) -> Tensor:
+        """The logits themselves if they may be overwritten and have the gradient's dtype, or else a new tile."""
+        dtype = self.tiles.dtype
+        return logits if may_overwrite and logits.dtype == dtype else self.tiles.new_tile(dtype, *logits.shape)
+
+    def gradient_of(self, batch: Batch, found: RowStatistics, upstream: Upstream, out: Tensor) -> TileGradient:
+        """From logits whose statistics are known."""
+        factor = None
         if fp16.needs_row_factors(self.call):
             factor = fp16.row_factors(found.records, self.tiles.features)
             dloss = required(upstream.dreduced if upstream.dloss is None else upstream.dloss)
             upstream = Upstream(dloss=dloss / factor)
-        self.write(Gradients(logits=matrix), batch, found, upstream)
-        return TileGradient(matrix, factor)
+        self.write(Gradients(logits=out), batch, found, upstream)
+        return TileGradient(out, factor)
 
     def write(self, gradients: Gradients, batch: Batch, found: RowStatistics, upstream: Upstream) -> None:
         backend_for(required(batch.logits)).row_pass(
@@ -131,15 +136,11 @@ class LibraryRoute(Route):
         )
 
     @classmethod
-    def stored_dtype(cls, request: Request) -> torch.dtype:
-        return required(request.logits_dtype)
-
-    @classmethod
-    def stored_itemsize(cls, problem: Problem) -> int:
-        return problem.logits_itemsize
-
-    @classmethod
     def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
+        return problem.row_factors
+
+    @classmethod
+    def has_factor_in_forward(cls, problem: Problem) -> bool:
         return problem.row_factors
 
     @classmethod
@@ -164,14 +165,15 @@ class LibraryRoute(Route):
     @classmethod
     def statistics_seconds(cls, problem: Problem, tile: Tile, casts_once: bool, stores: bool) -> float:
         logits = tile.rows * tile.columns * bytes_a_logit(problem)
-        return costs.forward_matmul_seconds(problem, tile, casts_once, logits) + costs.stream_seconds(logits)
+        reading = costs.stream_seconds(problem.card, logits)
+        return costs.forward_matmul_seconds(problem, tile, casts_once, logits) + reading
 
     @classmethod
     def gradient_seconds(cls, problem: Problem, tile: Tile, casts_once: bool, from_stored: bool) -> float:
         entries = tile.rows * tile.columns
-        writing = costs.stream_seconds(entries * problem.itemsize)
+        writing = costs.stream_seconds(problem.card, entries * problem.itemsize)
         if from_stored:
-            return writing + costs.stream_seconds(entries * problem.logits_itemsize)
+            return writing + costs.stream_seconds(problem.card, entries * problem.logits_itemsize)
         return writing + cls.statistics_seconds(problem, tile, casts_once, stores=False)
 
     @classmethod

@@ -2,7 +2,7 @@
 
 | Strategy            | Forward leaves                  | Matmuls for a trained head | It holds until backward       |
 |---------------------|---------------------------------|----------------------------|-------------------------------|
-| `Keep`              | All logits, or exponentials     | 3                          | [tokens, classes]             |
+| `Keep`              | A number for every logit        | 3                          | [tokens, classes]             |
 | `GradientInForward` | The gradients, short of a scale | 3                          | [tokens, H] and [classes, H]  |
 | `Recompute`         | A few numbers a token           | 4                          | Nothing more                  |
 

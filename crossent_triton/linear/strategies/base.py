@@ -74,7 +74,7 @@ class Strategy(Step[Head]):
         self.plan = plan
 
     @classmethod
-    def new_own_tensors(cls, call: Call[Head], route: type[Route], tokens: int, classes: int) -> Tensors:
+    def new_own_tensors(cls, call: Call[Head], tokens: int, classes: int) -> Tensors:
         """Empty buffers for what this strategy saves beside the rows' statistics."""
         return ()
 
@@ -90,7 +90,7 @@ class Strategy(Step[Head]):
             for each in found:
                 if each is not None:
                     each[count:] = 0
-        own = self.new_own_tensors(call, plan.route, plan.saved_tokens, plan.saved_classes)
+        own = self.new_own_tensors(call, plan.saved_tokens, plan.saved_classes)
         results = new_results(call.student.hidden, count, call.request, share=call.normalizer is None)
         return plan.route(Tiles(call, plan, plan.schedule.forward_tile)), Saved(None, found, own), results
 
@@ -149,6 +149,11 @@ class Strategy(Step[Head]):
     @classmethod
     def held_bytes(cls, problem: Problem) -> int:
         """Of its own tensors, which last from forward to the end of backward."""
+        return 0
+
+    @classmethod
+    def held_beside_tiles(cls, problem: Problem) -> int:
+        """The part of `held_bytes` that does not count against the card's default limit for tiles."""
         return 0
 
     @classmethod

@@ -13,7 +13,6 @@ from .. import costs, fp16
 from ..backward import backward_for
 from ..head import Head, HeadGradients
 from ..problem import Problem, Schedule, Tile
-from ..routes import Route
 from ..tiles import Tiles, of_rows
 from ..tokens import Tokens
 from .base import Strategy, unflattened
@@ -33,7 +32,7 @@ class GradientInForward(Strategy):
     serves_any_needs = False
 
     @classmethod
-    def new_own_tensors(cls, call: Call[Head], route: type[Route], tokens: int, classes: int) -> Tensors:
+    def new_own_tensors(cls, call: Call[Head], tokens: int, classes: int) -> Tensors:
         """The upstream gradient that forward assumes for every token's loss, and the gradients' sums for it."""
         hidden = call.student.hidden
         assumed = hidden.new_empty((), dtype=accumulator_dtype(hidden))
@@ -100,26 +99,40 @@ class GradientInForward(Strategy):
 
     @classmethod
     def is_possible(cls, problem: Problem) -> bool:
-        is_frozen = not (problem.trained_hidden_size or problem.needs_bias)
-        scales_rows = problem.arriving in ("per_token", "log_probs")
-        return problem.needs_gradient and (problem.arriving == "scalar" or (scales_rows and is_frozen))
+        if problem.arriving == "scalar":
+            return problem.needs_gradient
+        # Trainers nearly always detach the entropy. If a gradient does arrive through it, backward recomputes.
+        scales_rows = problem.arriving != "any" and problem.selected == 0
+        return problem.needs_gradient and problem.is_frozen and scales_rows
 
     @classmethod
     def makes_tiles_in_backward(cls, problem: Problem) -> bool:
-        return problem.needs_gradient and problem.arriving == "log_probs"  # should the log-sum-exp get a gradient
+        """Should the log-sum-exp or the entropy get a gradient."""
+        return problem.needs_gradient and problem.arriving in ("log_probs", "entropy")
 
     @classmethod
     def held_bytes(cls, problem: Problem) -> int:
-        """The parameters' sums. That of the hidden states is the one buffer that a budget leaves out."""
-        total = problem.classes * (problem.trained_hidden_size + problem.needs_bias) * problem.sum_itemsize
-        if problem.arriving == "log_probs":  # a backward in tiles would need a second such buffer
-            total += problem.all_tokens * problem.hidden_size * problem.sum_itemsize
-        return total
+        return cls.parameter_sum_bytes(problem) + cls.token_sum_bytes(problem)
+
+    @classmethod
+    def held_beside_tiles(cls, problem: Problem) -> int:
+        parameters = cls.parameter_sum_bytes(problem)
+        return cls.token_sum_bytes(problem) + (parameters if parameters <= problem.card.sum_bytes else 0)
+
+    @staticmethod
+    def parameter_sum_bytes(problem: Problem) -> int:
+        return problem.classes * (problem.trained_hidden_size + problem.needs_bias) * problem.sum_itemsize
+
+    @classmethod
+    def token_sum_bytes(cls, problem: Problem) -> int:
+        """The hidden states' sum is the one buffer that a budget leaves out. A backward in tiles needs a second."""
+        buffers = cls.makes_tiles_in_backward(problem)
+        return buffers * problem.all_tokens * problem.hidden_size * problem.sum_itemsize
 
     @classmethod
     def forward_bytes(cls, problem: Problem, tile: Tile) -> int:
         route, whole_rows = problem.route, Tile(tile.rows, problem.classes)
-        multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.has_factor(problem, from_stored=True))
+        multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.has_factor_in_forward(problem))
         return route.statistics_and_gradient_bytes(problem, tile) + multiplying
 
     @classmethod

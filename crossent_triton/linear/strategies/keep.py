@@ -1,6 +1,7 @@
-"""Forward keeps every logit, or its exponential, and backward turns those into the gradient.
+"""Forward keeps a number for every logit, and backward turns those into the gradient.
 
-No matmul is repeated, and it suits any gradient that may arrive. But its memory is tokens times classes.
+The route says which number: it always has the operands' dtype. No matmul is repeated, and it suits nearly any gradient
+that may arrive. But its memory is tokens times classes.
 """
 
 from torch import Tensor
@@ -9,10 +10,9 @@ from ...core.call import Call, Scores, Tensors, required
 from ...core.layout import sliced
 from ..head import Head, HeadGradients
 from ..problem import Problem, Schedule, Tile, padded
-from ..routes import GENERAL_ROUTE, Route
 from ..tiles import of_rows
 from .base import Saved, Strategy, statistics_pass_seconds, unflattened
-from .tiled_backward import route_back, tiled_backward, tiled_backward_bytes, tiled_backward_seconds
+from .tiled_backward import tiled_backward, tiled_backward_bytes, tiled_backward_seconds
 
 
 class Keep(Strategy):
@@ -22,8 +22,8 @@ class Keep(Strategy):
     holds_all_logits = True
 
     @classmethod
-    def new_own_tensors(cls, call: Call[Head], route: type[Route], tokens: int, classes: int) -> Tensors:
-        return (call.student.hidden.new_empty((tokens, padded(classes)), dtype=route.stored_dtype(call.request)),)
+    def new_own_tensors(cls, call: Call[Head], tokens: int, classes: int) -> Tensors:
+        return (call.student.hidden.new_empty((tokens, padded(classes)), dtype=call.request.dtype),)
 
     def kept(self, saved: Saved) -> Tensor:
         """The part of the buffer that is in use: the taken tokens by this rank's classes."""
@@ -32,8 +32,8 @@ class Keep(Strategy):
         kept, classes = sliced(required(buffer).data, slice(0, self.plan.tokens.size)), self.plan.place.classes
         return kept if kept.shape[1] == classes else kept[:, :classes]
 
-    def can_use_kept(self, dscores: Scores) -> bool:
-        return route_back(self.plan, dscores) is self.plan.route
+    def can_use_kept(self, call: Call[Head], dscores: Scores) -> bool:
+        return self.plan.route.for_backward(call.request, dscores) is self.plan.route
 
     def forward(self, call: Call[Head]) -> tuple[Scores, Tensors]:
         route, saved, results = self.start_forward(call)
@@ -45,20 +45,17 @@ class Keep(Strategy):
 
     def backward(self, call: Call[Head], saved: Tensors, dscores: Scores) -> HeadGradients:
         from_forward = unflattened(saved)
-        kept = self.kept(from_forward) if self.can_use_kept(dscores) else None
+        kept = self.kept(from_forward) if self.can_use_kept(call, dscores) else None
         return tiled_backward(call, self.plan, from_forward, dscores, kept)
 
     def flops(self, call: Call[Head], dscores: Scores | None) -> int:
         if dscores is None:
             return self.logits_flops(call)
-        return self.gradient_flops(call) + (0 if self.can_use_kept(dscores) else self.logits_flops(call))
+        return self.gradient_flops(call) + (0 if self.can_use_kept(call, dscores) else self.logits_flops(call))
 
     @classmethod
     def is_possible(cls, problem: Problem) -> bool:
-        # A traced call's buffer has the dtype of its preferred route, and is no use if it falls back to the general
-        # one. Nor is it traced for that route: fp32 logits of every token are too much to fix in a graph.
-        has_buffer = not problem.traced or problem.route is not GENERAL_ROUTE
-        return problem.needs_gradient and has_buffer and not problem.teacher_hidden_size
+        return problem.needs_gradient and problem.route.can_store(problem) and not problem.teacher_hidden_size
 
     @classmethod
     def backward_tiles_are_free(cls, problem: Problem) -> bool:
@@ -66,7 +63,8 @@ class Keep(Strategy):
 
     @classmethod
     def held_bytes(cls, problem: Problem) -> int:
-        return problem.tokens * padded(problem.classes) * problem.route.stored_itemsize(problem)
+        rows = problem.all_tokens if problem.traced else problem.tokens
+        return rows * padded(problem.classes) * problem.itemsize
 
     @classmethod
     def forward_bytes(cls, problem: Problem, tile: Tile) -> int:

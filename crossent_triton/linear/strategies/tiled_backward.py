@@ -23,10 +23,6 @@ from .base import Saved
 from .gradients import gradients_to_fill, new_sums, store_by_class, store_by_token, zero_gradients
 
 
-def route_back(plan: Plan, dscores: Scores) -> type[Route]:
-    return plan.route if dscores.entropy is None else plan.route.for_entropy_gradient()
-
-
 def tiled_backward(
     call: Call[Head], plan: Plan, saved: Saved, dscores: Scores, stored: Tensor | None = None
 ) -> HeadGradients:
@@ -35,7 +31,8 @@ def tiled_backward(
         return zero_gradients(call)
     out = gradients_to_fill(call, plan.place.classes)
     tiles = Tiles(call, plan, required(plan.schedule.backward_tile))
-    maker = TileGradients(route_back(plan, dscores)(tiles), saved, dscores, stored, out.probabilities)
+    route = plan.route.for_backward(call.request, dscores)(tiles)
+    maker = TileGradients(route, saved, dscores, stored, out.probabilities)
     backward, scale = backward_for(call.request)(tiles), maker.undo_rescaling
 
     # A weight's gradient is written where it belongs, unless it takes several matmuls or a scale.
@@ -108,13 +105,12 @@ class TileGradients:
         if self.entries is None:
             return self.route.gradient(chunk, columns, request)
 
-        classes, values = self.entries.classes[rows], self.entries.values[rows]
-        gradient = self.route.gradient(chunk, columns, request._replace(largest_entry=values.abs().amax(1)))
+        entries = selection.Entries(self.entries.classes[rows], self.entries.values[rows])
+        gradient = self.route.gradient(chunk, columns, request._replace(largest_entry=entries.values.abs().amax(1)))
         if gradient.factor is not None:
-            values = torch.where(gradient.factor[:, None] == 0, 0, values / gradient.factor[:, None])
-        first_class = tiles.place.first_class + columns.start
-        selection.overwrite(gradient.matrix, selection.Entries(classes, values), first_class)
-        return gradient._replace(selected=classes)
+            entries = selection.divided(entries, gradient.factor)
+        selection.overwrite(gradient.matrix, entries, tiles.place.first_class + columns.start)
+        return gradient._replace(selected=entries.classes)
 
 
 def tiled_backward_bytes(problem: Problem, tile: Tile, from_stored: bool) -> int:
