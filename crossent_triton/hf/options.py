@@ -1,12 +1,15 @@
 """The record that `patch` leaves on a model. It is pickled with the model, so its names must not change."""
 
 import dataclasses
-from typing import NamedTuple, TypedDict
+import weakref
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import nn
 
 PATCH = "_crossent_patch"  # the attribute of the model that holds it
+# Every model that has been patched in this process, or copied or loaded with a patch. Some may since be unpatched.
+PATCHED_MODELS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class HeadKeywords(TypedDict):

@@ -19,7 +19,7 @@ from ..parallel.head_call import forward_name
 from ..parallel.overrides import Method
 from .heads import language_model
 from .interception import Interception, intercept
-from .options import PATCH, Options, Patch, patch_of  # pickles of 0.1.0 look for `Patch` in this module
+from .options import PATCH, PATCHED_MODELS, Options, Patch, patch_of  # pickles of 0.1.0 look for `Patch` in this module
 from .scoring import is_being_scored
 from .trainer import adapt_trainer
 
@@ -100,6 +100,10 @@ class BoundForward(WeakMethod):
 
     __name__ = "forward"
     __func__: PatchedForward
+
+    def __init__(self, function: Method, model: nn.Module) -> None:
+        super().__init__(function, model)
+        PATCHED_MODELS.add(model)
 
     @property
     def __wrapped__(self) -> Method:

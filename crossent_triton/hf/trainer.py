@@ -5,14 +5,16 @@ Each takes the `original` method first. None of them acts on a model that is not
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from ..core.call import required
 from ..parallel.head_call import origin
 from ..parallel.overrides import Method
 from . import trl_seam
@@ -66,6 +68,22 @@ def training_step(original: Method, trainer: Trainer, *args: object, **kwargs: o
     return original(trainer, *args, **kwargs)
 
 
+def reads_only_the_loss(trainer: Trainer) -> bool:
+    """Whether its `compute_loss` is one that we know. A subclass's may read the logits, in evaluation alone."""
+    return getattr(trainer.compute_loss, "__module__", None) in ("transformers.trainer", "trl.trainer.sft_trainer")
+
+
+@contextlib.contextmanager
+def loss_only_eval(model: nn.Module) -> Iterator[None]:
+    """Within the block, a patched model has that option."""
+    patch = required(patch_of(model))
+    options, patch.options = patch.options, patch.options._replace(loss_only_eval=True)
+    try:
+        yield
+    finally:
+        patch.options = options
+
+
 def prediction_step(
     original: Method,
     trainer: Trainer,
@@ -74,9 +92,12 @@ def prediction_step(
     prediction_loss_only: bool,
     ignore_keys: list[str] | None = None,
 ) -> object:
-    """Refuse to predict with a model that gives no logits, and keep `stats` out of the predictions."""
-    inner = None if prediction_loss_only else patched_model(trainer)
-    if inner is not None and inputs.get("labels") is not None:
+    """Fuse a step that is for the loss alone. In any other, insist on logits, and keep `stats` out of them."""
+    inner = patched_model(trainer)
+    if inner is not None and prediction_loss_only and reads_only_the_loss(trainer):
+        with loss_only_eval(inner):
+            return original(trainer, model, inputs, prediction_loss_only, ignore_keys)
+    if inner is not None and not prediction_loss_only and inputs.get("labels") is not None:
         options = options_of(inner)
         if options.loss_only_eval:
             raise ValueError(

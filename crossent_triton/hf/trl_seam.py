@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..core.call import required
 from ..core.options import check_options
 from ..linear.functional import Head, score_head
-from ..parallel.dtensor import whole
+from ..parallel.dtensor import is_dtensor, whole
 from ..parallel.overrides import Method
 from .deferred import autocast_dtype
-from .heads import transformers_model
+from .heads import output_layer, transformers_model
 from .interception import as_normalizer
-from .options import Options
+from .options import PATCHED_MODELS, Options, options_of, patch_of
 from .smoothing import with_fused_smoothing, wrapped
 
 if TYPE_CHECKING:
@@ -61,14 +61,37 @@ def uses_seam(trainer: Trainer) -> bool:
 
 
 def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
-    """A `Head` of the tensors that TRL passes: gathered if they are sharded, and outside autocast in one dtype."""
+    """A `Head` of the tensors that TRL passes, gathered if they are sharded.
 
-    def usable(parameter: Tensor) -> Tensor:
+    TRL may pass hidden states of another dtype than the head's. The weight is left for `casts_weights`, since a copy of
+    it would be outside any budget.
+    """
+
+    def gathered(parameter: Tensor) -> Tensor:
         # ZeRO-3 empties the parameter before backward. A view keeps the gathered values until then.
-        parameter = parameter.view_as(parameter) if hasattr(parameter, "ds_id") else required(whole(parameter))
-        return parameter if autocast_dtype(hidden) else parameter.to(hidden.dtype)
+        return parameter.view_as(parameter) if hasattr(parameter, "ds_id") else required(whole(parameter))
 
-    return Head(hidden, usable(weight), None if bias is None else usable(bias))
+    if bias is not None:
+        bias = gathered(bias) if autocast_dtype(hidden) else gathered(bias).to(hidden.dtype)
+    return Head(hidden, gathered(weight), bias)
+
+
+def with_patch(options: Options, model: nn.Module) -> Options:
+    """The options of `patch_trl`, overridden by any that the model's own patch has for its head."""
+    chosen = {name: value for name, value in options_of(model).head_keywords.items() if value is not None}
+    return options._replace(**chosen)  # type: ignore[arg-type]
+
+
+def with_patch_of_head(options: Options, weight: Tensor) -> Options:
+    """`with_patch`, for the patched model whose head has this weight, if there is one.
+
+    The seam is told nothing else of the model. TRL gathers a sharded head first, and then only its shape is left.
+    """
+    heads = {model: getattr(output_layer(model), "weight", None) for model in list(PATCHED_MODELS) if patch_of(model)}
+    owners = [model for model, own in heads.items() if own is weight]
+    if not owners and not isinstance(weight, nn.Parameter):
+        owners = [model for model, own in heads.items() if is_dtensor(own) and own.shape == weight.shape]
+    return with_patch(options, owners[0]) if owners else options
 
 
 class LogProbs(NamedTuple):
@@ -112,7 +135,8 @@ class LogProbs(NamedTuple):
             argmax="is_top1" in outputs,
             mean_logit="mean_logits" in outputs,
             log_sum_sq_probs="log_sum_sq_probs" in outputs,
-            **self.options.head_keywords,
+            casts_weights=True,
+            **with_patch_of_head(self.options, weight).head_keywords,
         )
         log_probs, of_score_ids = required(scores.log_probs), None
         if score_ids is not None:
@@ -170,7 +194,8 @@ def divergence_loss(
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_final_logit_softcapping,
         vocab_size=vocab_size,
-        max_workspace_bytes=options.max_workspace_bytes,
+        casts_weights=True,
+        max_workspace_bytes=with_patch_of_head(options, student_lm_head_weight).max_workspace_bytes,
     )
     return required(scores.loss), required(scores.entropy).sum(), count
 
@@ -180,6 +205,7 @@ def sft_compute_loss(options: Options, original: Method, trainer: Trainer, *args
     if trainer.label_smoother is None and trainer.compute_loss_func is None:
         return original(trainer, *args, **kwargs)
     inner = required(transformers_model(trainer.model))
+    options = with_patch(options, inner)._replace(loss_only_eval=options_of(inner).loss_only_eval)
     shifts = True  # its models are all causal
     return with_fused_smoothing(original, inner, options, shifts, trainer, *args, **kwargs)
 

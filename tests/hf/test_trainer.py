@@ -9,7 +9,7 @@ import transformers
 
 from crossent_triton import hf
 
-from .tiny_models import BUDGET, CAUSAL, MASKED, SEQ2SEQ, tiny_model
+from .tiny_models import BUDGET, CAUSAL, LENGTH, MASKED, ROWS, SEQ2SEQ, batch, no_logits, tiny_model
 from .trainers import arguments, assert_same_run, rows, trained
 
 pytest.importorskip("accelerate")
@@ -99,3 +99,31 @@ def test_a_loss_function_of_the_trainers_own_warns(tmp_path):
     with pytest.warns(hf.NotFusedWarning, match="compute_loss_func"):
         actual = trained(trainer_of(hf.patch(tiny_model("llama")), tmp_path, compute_loss_func=loss))
     assert_same_run(actual, expected)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_evaluating_for_the_loss_alone_builds_no_logits(smoothing, tmp_path, heads):
+    def trainer(model):
+        made = trainer_of(model, tmp_path, None, label_smoothing_factor=smoothing, per_device_eval_batch_size=ROWS)
+        made.eval_dataset = rows(ROWS)
+        return made
+
+    expected = trainer(tiny_model("llama")).evaluate()["eval_loss"]
+    model = hf.patch(tiny_model("llama"), max_workspace_bytes=BUDGET)
+    with no_logits(ROWS * LENGTH):
+        assert trainer(model).evaluate()["eval_loss"] == pytest.approx(expected, 1e-5)
+    assert len(heads) == 1 and model(**batch()).logits is not None
+    assert "eval_mean_logit" in trainer_of(model, tmp_path).evaluate()
+
+
+def test_a_subclass_that_may_read_the_logits_in_evaluation_gets_them(tmp_path):
+    seen = []
+
+    class Reading(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            seen.append(outputs.logits)
+            return loss, outputs
+
+    Reading(hf.patch(tiny_model("llama")), arguments(transformers.TrainingArguments, tmp_path)).evaluate(rows(4))
+    assert seen[0] is not None

@@ -1,12 +1,14 @@
 """TRL's trainers give the same curves and metrics on our head as on their own."""
 
+import copy
+
 import pytest
 import torch
 
 from crossent_triton import hf
 
 from ..oracle import DEVICE
-from .tiny_models import BUDGET, LENGTH, ROWS, VOCABULARY, batch, tiny_model
+from .tiny_models import BUDGET, LENGTH, ROWS, VOCABULARY, batch, no_logits, tiny_model
 from .trainers import arguments, assert_same_run, rows, tokenizer, trained
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -143,6 +145,46 @@ def test_the_whole_seam_on_the_kernels(launches, heads):
     heads.clear()
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
     assert len(heads) == 1
+
+
+@pytest.mark.parametrize("order", ["patched first", "patched last", "copied"])
+def test_the_budget_of_a_models_own_patch_applies(order, heads):
+    hf.patch_trl(max_workspace_bytes=2**30)
+    fused, other = tiny_model("llama"), tiny_model("llama")
+    if order != "patched last":
+        hf.patch(fused, max_workspace_bytes=BUDGET)
+    fused = copy.deepcopy(fused) if order == "copied" else fused
+    for each in (fused, other):
+        trl.trainer.utils.add_fused_lm_head(each)
+    if order == "patched last":
+        hf.patch(fused, max_workspace_bytes=BUDGET)
+    with no_logits(ROWS * LENGTH):
+        fused(**batch(ROWS, LENGTH), fused_lm_head=True).loss.backward()
+    with pytest.raises(AssertionError, match="allocated at once"), no_logits(ROWS * LENGTH):
+        other(**batch(ROWS, LENGTH), fused_lm_head=True).loss.backward()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_head_that_is_to_run_in_fp32_is_not_copied(frozen, heads):
+    hidden = torch.randn(20, 256, device=DEVICE, requires_grad=True)
+    weight = (torch.randn(4000, 256, device=DEVICE) / 16).bfloat16().requires_grad_(not frozen)
+    targets, wanted = torch.arange(20, device=DEVICE), (hidden, weight)[: 2 - frozen]
+    expected = -torch.nn.functional.cross_entropy(hidden.double() @ weight.double().t(), targets, reduction="none")
+    hf.patch_trl(max_workspace_bytes=BUDGET)
+    with no_logits(256, 4001):  # of which the head's gradient in bf16 is just short
+        found, *_ = trl.trainer.utils._ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1.0, 8)
+        gradients = torch.autograd.grad(found.sum(), wanted)
+    torch.testing.assert_close(found, expected.float())
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected.sum(), wanted))
+
+
+def test_a_frozen_head_holds_nothing_larger_than_its_hidden_states(heads):
+    hidden, weight = torch.randn(64, 32, device=DEVICE, requires_grad=True), torch.randn(4000, 32, device=DEVICE)
+    hf.patch_trl()
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.nbytes) or each, lambda each: each):
+        trl.trainer.utils._ChunkedLogProbFunction.apply(hidden, weight, None, torch.arange(64, device=DEVICE), 1.0, 8)
+    assert max(size for size in sizes if size != weight.nbytes) == hidden.nbytes
 
 
 def test_a_patched_model_alone_warns(tmp_path):
