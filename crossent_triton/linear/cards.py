@@ -4,7 +4,7 @@ It all comes from properties that never change. Free memory is not consulted, so
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -67,7 +67,7 @@ H200 = Card(90, NO_LIMIT, NO_LIMIT, NO_LIMIT, half_flops=690 * 10**12, single_fl
 CPU = Card(0, 512 * 10**6, 512 * 10**6, NO_LIMIT, half_flops=2 * 10**12, single_flops=2 * 10**12, bandwidth=50 * GB)
 
 
-def card_from(properties: "torch._C._CudaDeviceProperties") -> Card:
+def card_from(properties: Any) -> Card:
     """From what `torch.cuda.get_device_properties` returns, whose clocks are in kHz."""
     arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
     rates = RATES.get(arch or properties.gcnArchName.partition(":")[0], OTHER_RATES)

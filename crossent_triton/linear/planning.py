@@ -30,7 +30,8 @@ def make_plan(call: Call[Head], strategy: type[Strategy] | None = None) -> Plan:
         place = unsharded_place(call)
     else:
         # Ranks whose problems differ could cut different tiles, and their collectives would not match.
-        must_match = in_any_layout(call, problem._replace(classes=0, route=library_route(call.request), card=H200))
+        shared = problem._replace(classes=0, route=library_route(call.request), card=H200)
+        must_match = shared, in_any_layout(call, shared)
         place, common = agreed(call, Proposal(problem.card, problem.route, can_read, strategy), must_match)
         problem = problem._replace(card=common.card, route=common.route)
         can_read, strategy = common.can_read, common.strategy

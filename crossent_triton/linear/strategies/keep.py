@@ -55,7 +55,9 @@ class Keep(Strategy):
 
     @classmethod
     def is_possible(cls, problem: Problem) -> bool:
-        return problem.needs_gradient and problem.route.can_store(problem) and not problem.teacher_hidden_size
+        # A traced call's buffer has rows for the ignored tokens too. In fp32 that is too much to fix in a graph.
+        has_buffer = problem.route.can_store(problem) and not (problem.traced and problem.itemsize > 2)
+        return problem.needs_gradient and has_buffer and not problem.teacher_hidden_size
 
     @classmethod
     def backward_tiles_are_free(cls, problem: Problem) -> bool:
