@@ -78,11 +78,21 @@ def main(backend: str, arch: str) -> None:
     if backend == "cuda" and int(arch) >= 89:
         fp8.exact_entries = lambda matrix, *rest: compile_extremes(matrix)
         ct.linear_cross_entropy(*head, backward_dtype=torch.float8_e4m3fn).backward()
+    compile_sampling_passes()
     if arch == "gfx942":
         check_polls_and_posts(speculative.asm["amdgcn"])
     names = sorted({kernel.name for kernel in compiled})
     assert len(names) >= 8
     print(f"Triton {triton.__version__} compiled for {backend} {arch}: {', '.join(names)}")
+
+
+def compile_sampling_passes() -> None:
+    """They are called directly, because a sampled backward would wait for their results."""
+    tile, probes, index = zeros(64, 64).detach(), torch.zeros(64, 32), torch.zeros(64, dtype=torch.int64)
+    backend = fp8.backend_for(tile, "matrix")
+    for transposed in (False, True):
+        backend.moments(tile, probes, probes, scale=probes[:, 0], transposed=transposed)
+    backend.gather(tile, tile, columns=index)
 
 
 def compile_extremes(matrix: torch.Tensor) -> fp8.selection.Entries:

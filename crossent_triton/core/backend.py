@@ -75,6 +75,8 @@ class MatrixBackend:
     extremes = staticmethod(plain.matrix.extremes)
     cast = staticmethod(plain.matrix.cast)
     correct = staticmethod(plain.matrix.correct)
+    moments = staticmethod(plain.matrix.moments)
+    gather = staticmethod(plain.matrix.gather)
 
 
 @overload

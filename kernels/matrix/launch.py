@@ -1,6 +1,7 @@
 """The host's side of the matrix kernels. `core.plain.matrix` has the same functions in PyTorch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import Corrections, Fp8
@@ -8,11 +9,17 @@ from ..maths.numerics import INTERPRETED
 from ..tiling import ceil_div, ceil_power_of_2
 from ..triton_internals import launch
 from .kernels import cast_kernel, correct_kernel, extremes_kernel, scale_kernel
+from .sampling import gather_kernel, moments_kernel
 
 # How many elements a program takes, and the side of the square that one casts to fp8.
 GPU_BLOCK, GPU_SIDE = 2048, 128
 # The interpreter's time goes by operations, not elements, so it takes larger blocks.
 BLOCK, SIDE = (2**18, 512) if INTERPRETED.value else (GPU_BLOCK, GPU_SIDE)
+# A program of `moments` makes so many rows of its products, from so many terms at a step and at most so many in all.
+MOMENTS_KEPT, MOMENTS_DEPTH, MOMENTS_TERMS = (512, 512, 2048) if INTERPRETED.value else (128, 64, 8192)
+MOMENTS_WARPS, MOMENTS_STAGES = 8, 3
+# The block of a gather's output that one program writes, if it gathers rows and if it gathers columns.
+ROWS_BLOCK, COLUMNS_BLOCK = ((512, 512), (512, 512)) if INTERPRETED.value else ((8, 512), (16, 256))
 
 
 def blocks_of(rows: int, columns: int) -> tuple[int, int, int]:
@@ -84,3 +91,74 @@ def correct(out: Tensor, product: Tensor, c: Corrections, adds: bool) -> None:
     scaled_product = product, product.stride(0), c.row_unit, c.row_unit.dim(), c.column_unit, c.sums, c.centre
     exact_terms = starts, c.sources, c.coefficients, c.operand, c.operand.stride(0)
     launch(correct_kernel, out.device, programs, out, *scaled_product, *exact_terms, rows, columns, adds, height, width)
+
+
+def readable_columns(matrix: Tensor) -> int:
+    """Its count of columns, rounded up to whole vectors if even the last row then stays within its storage."""
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    readable = ceil_div(columns, 16) * 16
+    end = int(matrix.storage_offset()) + (rows - 1) * row_stride + readable
+    return readable if column_stride == 1 and end * matrix.itemsize <= matrix.untyped_storage().nbytes() else columns
+
+
+def as_probes(probes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous, in `dtype`, and with zeros up to a width that the tensor cores take."""
+    return F.pad(probes.to(dtype), (0, max(ceil_power_of_2(probes.shape[1]), 16) - probes.shape[1])).contiguous()
+
+
+def moments(
+    matrix: Tensor,
+    first_probes: Tensor,
+    second_probes: Tensor | None = None,
+    *,
+    centre: Tensor | None = None,
+    scale: Tensor | None = None,
+    transposed: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """With M the `matrix` less a `centre` row: `M @ first_probes` and `(scale[:, None] * M) ** 2 @ second_probes`.
+
+    If `transposed`, both take the transpose of their left side. The matrix is read once. The first product rounds no
+    entry of a matrix without a centre. All else is rounded to bf16, and the sums are in fp32.
+    """
+    kept, summed = matrix.shape[::-1] if transposed else matrix.shape
+    dtype = matrix.dtype if centre is None else torch.bfloat16
+    unit = first_probes.abs().amax(0).clamp_(min=1e-37) if dtype == torch.float16 else None  # which lacks their range
+    first_operand = as_probes(first_probes if unit is None else first_probes / unit, dtype)
+    second_operand = None if second_probes is None else as_probes(second_probes, torch.bfloat16)
+    depth = MOMENTS_DEPTH * 2 // matrix.itemsize
+    splits = ceil_div(summed, MOMENTS_TERMS)
+    steps = ceil_div(summed, splits * depth)
+    first_width, second_width = first_operand.shape[1], 16 if second_operand is None else second_operand.shape[1]
+    first = first_probes.new_empty((splits, kept, first_width))
+    second = None if second_probes is None else second_probes.new_empty((splits, kept, second_width))
+    launch(
+        moments_kernel, matrix.device, splits * ceil_div(kept, MOMENTS_KEPT), first, second, matrix, *matrix.stride(),
+        centre, scale, first_operand, second_operand, *matrix.shape, readable_columns(matrix), steps,
+        steps if INTERPRETED.value else 0, transposed, first_width, second_width, MOMENTS_KEPT, depth,
+        warps=MOMENTS_WARPS, num_stages=MOMENTS_STAGES,
+    )  # fmt: skip
+
+    def total(parts: Tensor, probes: Tensor) -> Tensor:
+        return (parts[0] if splits == 1 else parts.sum(0))[:, : probes.shape[1]]
+
+    first = total(first, first_probes) if unit is None else total(first, first_probes) * unit
+    return first, None if second is None or second_probes is None else total(second, second_probes)
+
+
+def gather(
+    out: Tensor,
+    matrix: Tensor,
+    *,
+    rows: Tensor | None = None,
+    columns: Tensor | None = None,
+    centre: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> None:
+    """`(matrix[rows][:, columns] - centre) * scale[:, None]`, into a contiguous `out`, whose rest gets zeros."""
+    count, width = len(matrix if rows is None else rows), matrix.shape[1] if columns is None else len(columns)
+    readable = readable_columns(matrix) if columns is None else ceil_div(width, 16) * 16  # the rest read column 0
+    block = ROWS_BLOCK if columns is None else COLUMNS_BLOCK
+    programs = ceil_div(len(out), block[0]) * ceil_div(out.shape[1], block[1])
+    if programs:
+        tensors = out, matrix, *matrix.stride(), rows, columns, centre, scale
+        launch(gather_kernel, out.device, programs, *tensors, count, width, readable, *out.shape, *block)

@@ -1,14 +1,17 @@
 """The passes over a head's matrices agree with PyTorch, on matrices that span several of a GPU's blocks."""
 
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from crossent_triton.core import plain
 from crossent_triton.core.backend import kernels
 from crossent_triton.kernels.arguments import Corrections
 from crossent_triton.linear.backward.fp8 import has_fp8
 
-from ..oracle import DEVICE, randn
+from ..oracle import DEVICE, randn, relative_error
 
 triton = pytest.importorskip("triton")
 
@@ -57,3 +60,40 @@ def test_correcting_a_product(both, adds):
     for backend, out in zip(both, outs, strict=True):
         backend.correct(out, product, corrections, adds)
     torch.testing.assert_close(*outs, rtol=1e-5, atol=1e-4)
+
+
+def ragged(rows, columns, dtype, layout):
+    """A matrix whose storage has NaN between its rows, or is transposed."""
+    if layout == "transposed":
+        return randn(columns, rows, dtype=dtype).t()
+    return F.pad(randn(rows, columns, dtype=dtype), (0, -columns % 64 * (layout == "padded")), value=math.nan)[
+        :, :columns
+    ]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "layout", "centred"),
+    [(torch.bfloat16, "padded", False), (torch.float16, "tight", False), (torch.float32, "transposed", True)],
+    ids=str,
+)
+def test_moments(dtype, layout, centred, transposed, launches, monkeypatch):
+    monkeypatch.setattr(kernels("matrix"), "MOMENTS_TERMS", 128)  # so that sums are split
+    matrix, summed = ragged(150, 203, dtype, layout), 150 if transposed else 203
+    first, second, scale = randn(summed, 25) * 1e-9, randn(summed, 3).abs(), randn(150) * 1e-8
+    centre = randn(203) if centred else None
+    found = kernels("matrix").moments(matrix, first, second, centre=centre, scale=scale, transposed=transposed)
+    values = matrix.double() - (centre if centred else 0)
+    sides = [each.t() if transposed else each for each in (values, (values * scale[:, None]).square())]
+    assert all(relative_error(a, b @ c.double()) < 5e-3 for a, b, c in zip(found, sides, (first, second), strict=True))
+
+
+@pytest.mark.parametrize("layout", ["padded", "transposed"])
+@pytest.mark.parametrize("along", ["rows", "columns"])
+def test_gather(along, layout, launches):
+    matrix, index = ragged(150, 203, torch.bfloat16, layout), torch.randint(150, (70,), device=DEVICE)
+    options = {"rows": index, "centre": randn(203), "scale": randn(70)} if along == "rows" else {"columns": index}
+    found, expected = (torch.full((192, 256), math.nan, dtype=torch.bfloat16, device=DEVICE) for _ in range(2))
+    kernels("matrix").gather(found, matrix, **options)
+    plain.matrix.gather(expected, matrix, **options)
+    assert torch.equal(found, expected) and found[:70, :70].any()

@@ -1,19 +1,28 @@
 """A linear head's passes over matrices, in plain PyTorch. `kernels/matrix/launch.py` has the same functions."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.arguments import Corrections, Fp8
+from ..layout import spans
 
 # PyTorch widens whole operands before it multiplies them. To bound that copy, rows are scaled in pieces: about
-# `MOST_PIECES` of them, unless they would have fewer elements than `SMALLEST_PIECE`.
-SMALLEST_PIECE, MOST_PIECES = 2**12, 64
+# `MOST_PIECES` of them, unless they would have fewer elements than `SMALLEST_PIECE` or more than `LARGEST_PIECE`.
+SMALLEST_PIECE, LARGEST_PIECE, MOST_PIECES = 2**12, 2**20, 64
+# The rows and columns that `moments` and `gather` widen at once, so that they stay in a CPU's cache.
+BLOCK_ROWS, BLOCK_COLUMNS = 256, 1024
+
+
+def piece_size(elements: int) -> int:
+    return min(max(elements // MOST_PIECES, SMALLEST_PIECE), LARGEST_PIECE)
 
 
 def scale_rows(out: Tensor, values: Tensor, scale: Tensor | None, order: Tensor | None = None) -> None:
     """`out[order] = values * scale`, rounded once to the dtype of `out`. `scale` is 0-d or has one number a row."""
-    step = max(SMALLEST_PIECE // max(values.shape[1], 1), len(values) // MOST_PIECES, 1)
+    step = max(piece_size(values.numel()) // max(values.shape[1], 1), 1)
     for start in range(0, len(values), step):
         rows = slice(start, start + step)
         piece = values[rows]
@@ -79,3 +88,59 @@ def correct(out: Tensor, product: Tensor, c: Corrections, adds: bool) -> None:
         out.add_(gradient)
     else:
         out.copy_(gradient)
+
+
+def moments(
+    matrix: Tensor,
+    first_probes: Tensor,
+    second_probes: Tensor | None = None,
+    *,
+    centre: Tensor | None = None,
+    scale: Tensor | None = None,
+    transposed: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """With M the `matrix` less a `centre` row: `M @ first_probes` and `(scale[:, None] * M) ** 2 @ second_probes`.
+
+    If `transposed`, both take the transpose of their left side.
+    """
+    kept = matrix.shape[transposed]
+    first = first_probes.new_zeros((kept, first_probes.shape[1]))
+    second = None if second_probes is None else second_probes.new_zeros((kept, second_probes.shape[1]))
+
+    def add_product(total: Tensor, values: Tensor, probes: Tensor, rows: slice, columns: slice) -> None:
+        if transposed:
+            total[columns].addmm_(values.t(), probes[rows])
+        else:
+            total[rows].addmm_(values, probes[columns])
+
+    for rows, columns in itertools.product(spans(len(matrix), BLOCK_ROWS), spans(matrix.shape[1], BLOCK_COLUMNS)):
+        values = matrix[rows, columns].to(first.dtype, copy=True)
+        if centre is not None:
+            values -= centre[columns]
+        add_product(first, values, first_probes, rows, columns)
+        if second is not None and second_probes is not None:
+            if scale is not None:
+                values *= scale[rows, None]
+            add_product(second, values.square_(), second_probes, rows, columns)
+    return first, second
+
+
+def gather(
+    out: Tensor,
+    matrix: Tensor,
+    *,
+    rows: Tensor | None = None,
+    columns: Tensor | None = None,
+    centre: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> None:
+    """`(matrix[rows][:, columns] - centre) * scale[:, None]`, into `out`, whose rest gets zeros."""
+    count, width = len(matrix if rows is None else rows), matrix.shape[1] if columns is None else len(columns)
+    out[count:], out[:count, width:] = 0, 0
+    for part in spans(count, max(BLOCK_ROWS * BLOCK_COLUMNS // max(width, 1), 1)):
+        values = matrix[part] if rows is None else matrix[rows[part]]
+        if columns is not None:
+            values = values.gather(1, columns.expand(len(values), width))
+        if centre is not None:
+            values = values - centre
+        out[part, :width] = values if scale is None else values * scale[part, None]
