@@ -29,3 +29,21 @@ def hidden_and_head(
     """Hidden states, and the weight of a head."""
     states = randn(tokens, hidden, scale=1, trainable=trains_hidden)
     return states, randn(classes, hidden, scale=2 / hidden**0.5, trainable=trains_head)
+
+
+def like_a_language_model(
+    tokens: int, hidden: int, classes: int, steepness: float, *, trains_head: bool = True
+) -> Tensors:
+    """Hidden states, a head and labels whose softmax is concentrated, as a trained model's is.
+
+    A logit is a class's prior, which falls by `steepness` times the logarithm of its rank, plus Gaussian noise that
+    stands for the context. Each label is drawn from its token's own softmax.
+    """
+    states, head = (
+        randn(tokens, hidden, scale=1, trainable=False),
+        randn(classes, hidden, scale=3 / hidden**0.5, trainable=False),
+    )
+    ranks = torch.randperm(classes, device=DEVICE) + 1
+    states[:, 0], head[:, 0] = 16, -steepness * ranks.log() / 16
+    target = torch.cat([(part @ head.t()).float().softmax(1).multinomial(1)[:, 0] for part in states.split(512)])
+    return states.requires_grad_(), head.requires_grad_(trains_head), target

@@ -118,8 +118,16 @@ class LinearCrossEntropyLoss(LossModule, Generic[Result]):
     `loss.linear.weight = embedding.weight`, and call `loss.linear` where logits are wanted.
     """
 
-    OPTIONS = (*SHARED_OPTIONS, "shift", "vocab_size", "logits_dtype", "backward_dtype", "max_workspace_bytes")
-    vocab_size = backward_dtype = None  # for a module that was pickled without them
+    OPTIONS = (
+        *SHARED_OPTIONS,
+        "shift",
+        "vocab_size",
+        "logits_dtype",
+        "backward_dtype",
+        "gradient_tolerance",
+        "max_workspace_bytes",
+    )
+    vocab_size = backward_dtype = gradient_tolerance = None  # for a module that was pickled without them
 
     @overload
     def __init__(
@@ -169,6 +177,7 @@ class LinearCrossEntropyLoss(LossModule, Generic[Result]):
         vocab_size: int | None = None,
         logits_dtype: torch.dtype | None = None,
         backward_dtype: torch.dtype | None = None,
+        gradient_tolerance: float | None = None,
         max_workspace_bytes: int | None = None,
         return_stats: bool = False,
         process_group: ProcessGroup | None = None,

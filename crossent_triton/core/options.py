@@ -44,6 +44,7 @@ class Request(NamedTuple):
     vocab_size: int | None = None
     logits_dtype: torch.dtype | None = None
     backward_dtype: torch.dtype | None = None
+    gradient_tolerance: float | None = None
     max_workspace_bytes: int | None = None
     dtype: torch.dtype | None = None  # of the matmuls' operands
     teacher_dtype: torch.dtype | None = None
@@ -137,6 +138,16 @@ def byte_count(name: str, value: object) -> object:
     return integer(1, "a positive number of bytes, such as 2**30, or None for the default")(name, whole)
 
 
+def tolerance(name: str, value: object) -> object:
+    """The check for a gradient's tolerance. It ties a compiled graph to the value, which a run seldom changes."""
+    checked = number(0.003, 0.1, "from 0.003 to 0.1, such as 0.01, or None for exact gradients")(name, value)
+    if not torch.compiler.is_compiling():
+        return checked
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+    return guard_scalar(checked)  # type: ignore[arg-type]
+
+
 positive = number(SMALLEST, LARGEST, "a positive number, from 1e-30 to 1e30")
 not_negative = number(0, LARGEST, "zero or a positive number, and finite")
 fraction = number(0, 1, "a number between 0 and 1")
@@ -160,6 +171,7 @@ CHECKS: dict[str, Check] = {
     "vocab_size": optional(integer(1, "a positive count of classes")),
     "logits_dtype": one_of(None, torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "backward_dtype": one_of(None, torch.float8_e4m3fn),
+    "gradient_tolerance": optional(tolerance),
     "max_workspace_bytes": optional(byte_count),
 }
 
@@ -268,6 +280,8 @@ def check_options(**given: object) -> tuple[Objective, Request]:
     options: Checked = {name: CHECKS[name](name, value) for name, value in given.items()}
     if options.get("vocab_start") is not None and options.get("process_group") is None:
         raise ValueError("vocab_start needs the process_group that the vocabulary is split over")
+    if options.get("gradient_tolerance") is not None and options.get("backward_dtype") is not None:
+        raise ValueError("gradient_tolerance and backward_dtype are two ways to approximate backward: pass only one")
     if options.get("normalizer") is not None:
         check_has_denominator(options.get("reduction", "mean"))
     return objective_of(options), request_of(options, statistics_only)

@@ -17,6 +17,7 @@ class HeadKeywords(TypedDict):
 
     logits_dtype: torch.dtype | None
     backward_dtype: torch.dtype | None
+    gradient_tolerance: float | None
     max_workspace_bytes: int | None
 
 
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     logits_dtype: torch.dtype | None = None
     backward_dtype: torch.dtype | None = None
     max_workspace_bytes: int | None = None
+    gradient_tolerance: float | None = None
 
     @property
     def changes_results(self) -> bool:
@@ -41,6 +43,7 @@ class Options(NamedTuple):
         return {
             "logits_dtype": self.logits_dtype,
             "backward_dtype": self.backward_dtype,
+            "gradient_tolerance": self.gradient_tolerance,
             "max_workspace_bytes": self.max_workspace_bytes,
         }
 

@@ -137,6 +137,7 @@ def patch[Model: nn.Module](
     return_stats: bool = False,
     logits_dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
+    gradient_tolerance: float | None = None,
     max_workspace_bytes: int | None = None,
 ) -> Model:
     """Make a language model compute its training loss without building logits. Returns `model`.
@@ -160,6 +161,7 @@ def patch[Model: nn.Module](
         return_stats=return_stats,
         logits_dtype=logits_dtype,
         backward_dtype=backward_dtype,
+        gradient_tolerance=gradient_tolerance,
         max_workspace_bytes=max_workspace_bytes,
     )
     if not isinstance(loss_only_eval, bool):

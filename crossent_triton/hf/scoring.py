@@ -259,6 +259,7 @@ def divergence(
                 logit_scale=transform["logit_scale"],
                 softcap=transform["softcap"],
                 vocab_size=classes,
+                gradient_tolerance=options_of(inner).gradient_tolerance,
                 max_workspace_bytes=options_of(inner).max_workspace_bytes,
                 **moved(arguments, device),
             )

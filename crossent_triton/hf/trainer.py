@@ -18,7 +18,7 @@ from ..core.call import required
 from ..parallel.head_call import origin
 from ..parallel.overrides import Method
 from . import trl_seam
-from .heads import transformers_model
+from .heads import ancestors, transformers_model
 from .options import options_of, patch_of
 from .refusals import UnsupportedModelError, warn_once
 from .smoothing import with_fused_smoothing, wrapped
@@ -68,9 +68,13 @@ def training_step(original: Method, trainer: Trainer, *args: object, **kwargs: o
     return original(trainer, *args, **kwargs)
 
 
-def reads_only_the_loss(trainer: Trainer) -> bool:
-    """Whether its `compute_loss` is one that we know. A subclass's may read the logits, in evaluation alone."""
-    return getattr(trainer.compute_loss, "__module__", None) in ("transformers.trainer", "trl.trainer.sft_trainer")
+def reads_only_the_loss(trainer: Trainer, inner: nn.Module) -> bool:
+    """Whether all the code between the trainer and the model is known. A user's may read the logits, in eval alone."""
+    wrappers = [each for each in ancestors(required(trainer.model), inner) if each is not inner]
+    is_known = getattr(trainer.compute_loss, "__module__", None) in ("transformers.trainer", "trl.trainer.sft_trainer")
+    return is_known and all(
+        origin(type(each).forward).startswith(("peft.", "torch.", "deepspeed.")) for each in wrappers
+    )
 
 
 @contextlib.contextmanager
@@ -94,7 +98,7 @@ def prediction_step(
 ) -> object:
     """Fuse a step that is for the loss alone. In any other, insist on logits, and keep `stats` out of them."""
     inner = patched_model(trainer)
-    if inner is not None and prediction_loss_only and reads_only_the_loss(trainer):
+    if inner is not None and prediction_loss_only and reads_only_the_loss(trainer, inner):
         with loss_only_eval(inner):
             return original(trainer, model, inputs, prediction_loss_only, ignore_keys)
     if inner is not None and not prediction_loss_only and inputs.get("labels") is not None:

@@ -79,6 +79,9 @@ def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
 def with_patch(options: Options, model: nn.Module) -> Options:
     """The options of `patch_trl`, overridden by any that the model's own patch has for its head."""
     chosen = {name: value for name, value in options_of(model).head_keywords.items() if value is not None}
+    chosen.pop("logits_dtype", None)  # TRL chooses the precision of its logits
+    if chosen.keys() & {"backward_dtype", "gradient_tolerance"}:  # which exclude each other
+        options = options._replace(backward_dtype=None, gradient_tolerance=None)
     return options._replace(**chosen)  # type: ignore[arg-type]
 
 
@@ -177,6 +180,7 @@ def divergence_loss(
         student = head_of(student_hidden_states, student_lm_head_weight, student_lm_head_bias)
         with torch.no_grad():
             teacher = head_of(teacher_hidden_states, teacher_lm_head_weight, teacher_lm_head_bias)
+    options = with_patch_of_head(options, student_lm_head_weight)
     mask = completion_mask != 0
     count = mask.sum()
     normalizer = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
@@ -195,7 +199,8 @@ def divergence_loss(
         teacher_softcap=teacher_final_logit_softcapping,
         vocab_size=vocab_size,
         casts_weights=True,
-        max_workspace_bytes=with_patch_of_head(options, student_lm_head_weight).max_workspace_bytes,
+        gradient_tolerance=options.gradient_tolerance,
+        max_workspace_bytes=options.max_workspace_bytes,
     )
     return required(scores.loss), required(scores.entropy).sum(), count
 
@@ -278,7 +283,12 @@ def check_seam(log_probs: type[torch.autograd.Function], divergence: Callable[..
         check_same(DIVERGENCE, ours, divergence, parameters, divergence_example)
 
 
-def patch_trl(*, backward_dtype: torch.dtype | None = None, max_workspace_bytes: int | None = None) -> None:
+def patch_trl(
+    *,
+    backward_dtype: torch.dtype | None = None,
+    gradient_tolerance: float | None = None,
+    max_workspace_bytes: int | None = None,
+) -> None:
     """Make TRL's trainers compute their log-probabilities and divergences on our head, in this process.
 
     It covers trainers that exist already, and their models need no `patch`. The options are `linear_cross_entropy`'s.
@@ -286,8 +296,10 @@ def patch_trl(*, backward_dtype: torch.dtype | None = None, max_workspace_bytes:
     Raises:
         ImportError: TRL is not installed, or this version of it does not fit. It is left as it was.
     """
-    check_options(backward_dtype=backward_dtype, max_workspace_bytes=max_workspace_bytes)
-    options = Options(backward_dtype=backward_dtype, max_workspace_bytes=max_workspace_bytes)
+    options = Options(
+        backward_dtype=backward_dtype, gradient_tolerance=gradient_tolerance, max_workspace_bytes=max_workspace_bytes
+    )
+    check_options(**options.head_keywords)
     trl = importlib.import_module("trl")
     unpatch_trl()
     try:

@@ -29,7 +29,7 @@ Each question has one place, where each answer also says what it costs in bytes 
 | What passes from forward to backward?             | `strategies/` | Every logit, the gradients, or neither    |
 | How are a tile's logits made?                     | `routes/`     | By our matmul, or by PyTorch's            |
 | How does a slice of the head become an operand?   | `operands.py` | As it is stored, or cast                  |
-| How is a tile's gradient multiplied back?         | `backward/`   | In the operands' dtype, or in fp8         |
+| How is a tile's gradient multiplied back?         | `backward/`   | Exactly, in fp8, or on a sample           |
 
 `planner.py` adds up those costs for a `Problem`, which describes a call without its tensors, and chooses.
 `cards.py` gives it the card's rates and default limits, and `agreement.py` makes the ranks of a split head plan alike.

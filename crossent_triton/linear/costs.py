@@ -51,6 +51,10 @@ def row_maths_bytes(problem: Problem, tile: Tile) -> int:
     return total
 
 
+def flops_per_second(card: Card, itemsize: int) -> float:
+    return {1: FP8_SPEEDUP * card.half_flops, 2: card.half_flops}.get(itemsize, card.single_flops)
+
+
 def stream_seconds(card: Card, moved_bytes: float) -> float:
     """Of a kernel that is bound by memory."""
     return moved_bytes / card.bandwidth + SECONDS_PER_CALL
@@ -60,8 +64,7 @@ def matmul_seconds(
     card: Card, tile: Tile, depth: int, itemsize: int, moved_bytes: float, exposed: float = EXPOSED
 ) -> float:
     """Of a matmul with one side of `depth`, whose other two are the tile's."""
-    flops = {1: FP8_SPEEDUP * card.half_flops, 2: card.half_flops}.get(itemsize, card.single_flops)
-    arithmetic = 2 * tile.rows * tile.columns * depth / flops
+    arithmetic = 2 * tile.rows * tile.columns * depth / flops_per_second(card, itemsize)
     traffic = moved_bytes / card.bandwidth
     return max(arithmetic, traffic) + exposed * min(arithmetic, traffic) + SECONDS_PER_CALL
 

@@ -35,6 +35,7 @@ class LinearKeywords(TypedDict, total=False):
     vocab_size: int | None
     logits_dtype: torch.dtype | None
     backward_dtype: torch.dtype | None
+    gradient_tolerance: float | None
     max_workspace_bytes: int | None
     process_group: ProcessGroup | None
     vocab_start: int | None
@@ -76,6 +77,7 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
     vocab_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
+    gradient_tolerance: float | None = None,
     max_workspace_bytes: int | None = None,
     return_stats: bool = False,
     process_group: ProcessGroup | None = None,
@@ -92,6 +94,8 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
         vocab_size: Only this many of the head's first rows are classes.
         logits_dtype: The operands' dtype rounds the logits, as `F.linear` does. By default they are not rounded.
         backward_dtype: `torch.float8_e4m3fn` approximates the two backward matmuls in fp8.
+        gradient_tolerance: Samples those two matmuls instead, without bias, to this expected error over each
+            gradient's norm: from 0.003 to 0.1. The loss keeps its bits.
         max_workspace_bytes: Bounds what is allocated beyond the results and one fp32 `[N, H]` buffer.
     """
     check_pytorch_options(options)
@@ -111,6 +115,7 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
         vocab_size=vocab_size,
         logits_dtype=logits_dtype,
         backward_dtype=backward_dtype,
+        gradient_tolerance=gradient_tolerance,
         max_workspace_bytes=max_workspace_bytes,
         return_stats=return_stats,
         process_group=process_group,
@@ -142,6 +147,7 @@ def linear_token_stats(
     vocab_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
+    gradient_tolerance: float | None = None,
     max_workspace_bytes: int | None = None,
     process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
@@ -162,6 +168,7 @@ def linear_token_stats(
         vocab_size=vocab_size,
         logits_dtype=logits_dtype,
         backward_dtype=backward_dtype,
+        gradient_tolerance=gradient_tolerance,
         max_workspace_bytes=max_workspace_bytes,
         process_group=process_group,
         vocab_start=vocab_start,
@@ -188,6 +195,7 @@ def linear_divergence(
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     vocab_size: int | None = None,
+    gradient_tolerance: float | None = None,
     max_workspace_bytes: int | None = None,
     process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
@@ -211,6 +219,7 @@ def linear_divergence(
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap,
         vocab_size=vocab_size,
+        gradient_tolerance=gradient_tolerance,
         max_workspace_bytes=max_workspace_bytes,
         process_group=process_group,
         vocab_start=vocab_start,

@@ -12,12 +12,16 @@ from .problem import Schedule
 from .tokens import TakenTokens
 
 if TYPE_CHECKING:
+    from .backward import DenseBackward
     from .routes import Route
 
 
 class Plan(NamedTuple):
     schedule: Schedule  # the strategy and its tiles
     route: type[Route]
+    # How a tile's gradient is multiplied back, if that is done in forward and if it is done in backward.
+    multiplier_in_forward: type[DenseBackward]
+    multiplier_in_backward: type[DenseBackward]
     place: Place
     tokens: TakenTokens
     buffers_weight_gradient: bool  # in fp32, when backward makes tiles

@@ -8,9 +8,11 @@ import bisect
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..kernels.tiling import ceil_div, ceil_power_of_2
 from . import costs
+from .backward import DenseBackward, SampledBackward
 from .problem import SMALLEST_SIDE, Problem, Schedule, Tile, ample_columns, padded
 from .routes import ColumnLimit
 from .strategies import GENERAL_STRATEGY, STRATEGIES, Strategy
@@ -21,6 +23,8 @@ DEFAULT_TOKENS = 8192
 PLATEAU_TOKENS = 32768
 # By default, memory is saved for as long as the estimated time stays within this multiple of the best.
 TOLERATED_SLOWDOWN = 1.02
+# One estimate has to be this multiple of another to outweigh a matmul that it saves.
+ESTIMATE_ERROR = 1.25
 # A saving is not worth any time unless it is this share of the memory, and this many bytes.
 SHARE_WORTH_SAVING, BYTES_WORTH_SAVING = 0.1, 2**26
 # Backward's tiles are a multiple of this many classes wide, wherever one such fits.
@@ -110,17 +114,21 @@ def may_cast_once(problem: Problem) -> bool:
 
 
 def candidates(
-    problem: Problem, budget: float, strategy: type[Strategy], most_rows: float = math.inf
+    problem: Problem, budget: float, strategy: type[Strategy], like: Schedule | None = None
 ) -> list[Schedule]:
-    """Every pair of a forward and a backward tile of under `most_rows`, whether or not it is within the budget."""
+    """Every pair of a forward and a backward tile, whether or not it is within the budget.
+
+    With a schedule to be `like`, forward has that one's tile.
+    """
     schedules = []
     for casts_once in (False, True) if problem.weight_copy.allocated and may_cast_once(problem) else (False,):
         room = budget - held_bytes(problem, strategy, casts_once)
-        forward = [tile for tile in forward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
+        forward = forward_tiles(problem, strategy, casts_once, room) if like is None else [like.forward_tile]
         backward: Sequence[Tile | None] = [None]
         if strategy.makes_tiles_in_backward(problem):
-            backward = [tile for tile in backward_tiles(problem, strategy, casts_once, room) if tile.rows < most_rows]
-        schedules += [Schedule(strategy, first, second, casts_once) for first in forward for second in backward]
+            backward = backward_tiles(problem, strategy, casts_once, room)
+        if like is None or casts_once == like.casts_once:
+            schedules += [Schedule(strategy, first, second, casts_once) for first in forward for second in backward]
     return schedules
 
 
@@ -160,12 +168,57 @@ def first_better_strategy(problem: Problem) -> tuple[type[Strategy], int] | None
     return (choose(problem, budgets[index]).strategy, budgets[index]) if index < len(budgets) else None
 
 
-def with_fewest_matmuls(problem: Problem, seconds: dict[Schedule, float]) -> list[Schedule]:
-    """Of some schedules and their times. Kept logits can leave so little room for tiles that recomputing is faster."""
-    general = min((time for each, time in seconds.items() if each.strategy is GENERAL_STRATEGY), default=math.inf)
-    schedules = [each for each, time in seconds.items() if time <= general or not each.strategy.holds_all_logits]
+class Estimate(NamedTuple):
+    seconds: float
+    size: int  # of the workspace
+    fits: bool
+
+
+def estimates(
+    problem: Problem, budget: int | None, strategies: Sequence[type[Strategy]], like: Schedule | None = None
+) -> dict[Schedule, Estimate]:
+    """Of every candidate of these strategies."""
+    most_rows = math.inf
+    if budget is None and problem.tokens >= PLATEAU_TOKENS:
+        problem, most_rows = problem._replace(tokens=PLATEAU_TOKENS, all_tokens=0), PLATEAU_TOKENS
+    found = {}
+    for strategy in strategies:
+        limit = default_budget(problem, strategy) if budget is None else budget
+        for schedule in candidates(problem, limit, strategy, like):
+            if max(schedule.forward_tile.rows, (schedule.backward_tile or schedule.forward_tile).rows) < most_rows:
+                size = workspace_bytes(problem, schedule)
+                # Rounded, so that equal times tie whatever the order of their sums, and the smaller schedule wins.
+                found[schedule] = Estimate(round(strategy.seconds(problem, schedule), 13), size, size <= limit)
+    return found
+
+
+def best_of(found: dict[Schedule, Estimate], saves_memory: bool) -> Schedule:
+    """The fastest or, if it `saves_memory`, the smallest that is nearly as fast."""
+    slowest = min(each.seconds for each in found.values()) * (TOLERATED_SLOWDOWN if saves_memory else 1)
+    least = min(each.size for each in found.values() if each.seconds <= slowest)
+    most = least + max(SHARE_WORTH_SAVING * least, BYTES_WORTH_SAVING)
+    return min((schedule for schedule, each in found.items() if each.size <= most), key=found.__getitem__)
+
+
+def with_fewest_matmuls(problem: Problem, found: dict[Schedule, Estimate]) -> dict[Schedule, Estimate]:
+    """But not where the limit leaves them such small tiles that recomputing is faster."""
+    general = min((found[each].seconds for each in found if each.strategy is GENERAL_STRATEGY), default=math.inf)
+
+    def is_too_slow(schedule: Schedule) -> bool:
+        if schedule.strategy.holds_all_logits:  # which is the most memory, and so has to win outright
+            return found[schedule].seconds > general
+        return schedule.forward_tile.rows < problem.tokens and found[schedule].seconds > general * ESTIMATE_ERROR
+
+    schedules = [each for each in found if not is_too_slow(each)]
     fewest = min(each.strategy.matmuls(problem) for each in schedules)
-    return [each for each in schedules if each.strategy.matmuls(problem) == fewest]
+    return {each: found[each] for each in schedules if each.strategy.matmuls(problem) == fewest}
+
+
+def offered(problem: Problem, budget: int | None, keeps_if_frozen: bool = False) -> list[type[Strategy]]:
+    """The strategies that are possible, less those that would hold all logits where that is not wanted."""
+    holds_too_much = budget is None and problem.tokens >= PLATEAU_TOKENS
+    holds_too_much |= problem.is_frozen_with_one_target and not keeps_if_frozen
+    return [each for each in STRATEGIES if each.is_possible(problem) and not (each.holds_all_logits and holds_too_much)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -175,32 +228,49 @@ def choose(problem: Problem, budget: int | None, strategy: type[Strategy] | None
     Without a budget it takes the fewest matmuls that fit the default one, and then the smallest schedule that is
     nearly as fast as any.
     """
-    strategies = [strategy] if strategy else [each for each in STRATEGIES if each.is_possible(problem)]
-    is_plateau, most_rows = budget is None and problem.tokens >= PLATEAU_TOKENS, math.inf
-    if is_plateau:
-        problem, most_rows = problem._replace(tokens=PLATEAU_TOKENS, all_tokens=0), PLATEAU_TOKENS
-    if strategy is None and (is_plateau or problem.is_frozen_with_one_target):
-        strategies = [each for each in strategies if not each.holds_all_logits]
-    limits = {each: default_budget(problem, each) if budget is None else budget for each in strategies}
-    sizes = {
-        schedule: workspace_bytes(problem, schedule)
-        for each, limit in limits.items()
-        for schedule in candidates(problem, limit, each, most_rows)
-    }
+    if problem.backward is SampledBackward:
+        return choose_sampled(problem, budget, strategy)
+    found = estimates(problem, budget, [strategy] if strategy else offered(problem, budget))
+    smallest = min(found, key=lambda schedule: found[schedule].size)
     if budget is not None:
-        check_budget(budget, min(sizes.values()))
-    schedules = [each for each, size in sizes.items() if size <= limits[each.strategy]]
-    if not schedules:  # a strategy that was traced for other shapes
-        schedules = [min(sizes, key=sizes.__getitem__)]
-    # Rounded, so that equal times tie whatever the order of their sums, and the smaller schedule wins.
-    seconds = {each: round(each.strategy.seconds(problem, each), 13) for each in schedules}
-    if budget is None:
-        schedules = with_fewest_matmuls(problem, seconds)
+        check_budget(budget, found[smallest].size)
+    fitting = {schedule: each for schedule, each in found.items() if each.fits}
+    if not fitting:  # a strategy that was traced for other shapes
+        return smallest
+    if budget is not None:
+        return best_of(fitting, saves_memory=False)
+    best = best_of(with_fewest_matmuls(problem, fitting), saves_memory=True)
+    if problem.backward is not DenseBackward:  # an approximation's workspace is not worth another matmul
+        exact = choose(problem._replace(backward=DenseBackward), budget, strategy)
+        if exact.strategy.matmuls(problem) < best.strategy.matmuls(problem):
+            return exact._replace(is_exact=True)
+    return best
 
-    slowest = min(seconds[each] for each in schedules) * (TOLERATED_SLOWDOWN if budget is None else 1)
-    least = min(sizes[each] for each in schedules if seconds[each] <= slowest)
-    most = least + max(SHARE_WORTH_SAVING * least, BYTES_WORTH_SAVING)
-    return min((each for each in schedules if sizes[each] <= most), key=lambda each: (seconds[each], sizes[each]))
+
+def choose_sampled(problem: Problem, budget: int | None, strategy: type[Strategy] | None) -> Schedule:
+    """The best schedule that samples its tiles, or the exact one if none fits or would be faster.
+
+    The loss has to keep the exact call's bits. Where those depend on the tiles, forward's stay as they are.
+    """
+    exact_problem = problem._replace(backward=DenseBackward)
+    exact = choose(exact_problem, budget, strategy)
+    # A sample that is drawn in forward has to treat all tokens alike, whatever gradient then arrives for each.
+    wants_to_keep = problem.arriving != "scalar"
+    strategies, like = [strategy] if strategy else offered(problem, budget, keeps_if_frozen=wants_to_keep), None
+    if problem.route.bits_depend_on_tiles:
+        strategies, like = (
+            [each for each in strategies if each.needs_whole_rows == exact.strategy.needs_whole_rows],
+            exact,
+        )
+    slowest = estimates(exact_problem, budget, [exact.strategy], like=exact)[exact].seconds
+    found = {
+        schedule: each
+        for schedule, each in estimates(problem, budget, strategies, like).items()
+        if each.fits and each.seconds < slowest
+        if SampledBackward.for_tile(problem, schedule.strategy.multiplied_tile(problem, schedule)) is SampledBackward
+    }
+    kept = {schedule: each for schedule, each in found.items() if schedule.strategy.holds_all_logits and wants_to_keep}
+    return best_of(kept or found, saves_memory=budget is None) if found else exact._replace(is_exact=True)
 
 
 def rounded_up(tokens: int) -> int:

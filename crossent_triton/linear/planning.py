@@ -9,14 +9,14 @@ from ..core.layout import token_count
 from ..parallel import shards
 from . import fp16, planner
 from .agreement import Proposal, agreed
-from .backward import backward_for
+from .backward import DenseBackward, backward_for
 from .cards import H200, card_of
 from .distributed import Place, unsharded_place
 from .head import Head, class_count
 from .matmul import has_fp32_result, widening_block
 from .operands import all_terms, student_of, teacher_of, total_copy_cost
 from .plan import Plan
-from .problem import Arriving, Problem, buffers_weight_gradient
+from .problem import Arriving, Problem, Tile, buffers_weight_gradient
 from .routes import Route, library_route, preferred_route
 from .strategies import GENERAL_STRATEGY, Strategy
 from .tokens import TakenTokens, has_readable_tiles, needs_copy, take_tokens
@@ -132,7 +132,18 @@ def plan_for(
     buffers = schedule.backward_tile is not None and buffers_weight_gradient(
         problem, schedule.backward_tile, tokens.size
     )
-    return Plan(schedule, route, place, tokens, buffers, saved_tokens=tokens.size, saved_classes=place.classes)
+    backward = DenseBackward if schedule.is_exact else problem.backward
+    return Plan(
+        schedule=schedule,
+        route=route,
+        multiplier_in_forward=backward.for_tile(problem, Tile(schedule.forward_tile.rows, problem.classes)),
+        multiplier_in_backward=backward.for_tile(problem, schedule.backward_tile or schedule.forward_tile),
+        place=place,
+        tokens=tokens,
+        buffers_weight_gradient=buffers,
+        saved_tokens=tokens.size,
+        saved_classes=place.classes,
+    )
 
 
 def widens(call: Call[Head], problem: Problem) -> bool:

@@ -115,6 +115,7 @@ class Schedule(NamedTuple):
     forward_tile: Tile
     backward_tile: Tile | None  # None if backward will make no tile
     casts_once: bool = False  # cast the whole head, instead of a slice at a time for every chunk of tokens
+    is_exact: bool = False  # although the call allows an approximation, because that would not be faster
 
 
 def padded(size: int, unit: int = SMALLEST_SIDE) -> int:

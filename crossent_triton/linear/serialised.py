@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.layout import token_count
+from .backward import BACKWARDS
 from .distributed import Place
 from .head import Head, HeadGradients
 from .plan import Plan
@@ -21,6 +22,8 @@ class PlanNumbers(NamedTuple):
 
     strategy: int  # an index into `STRATEGIES`
     route: int  # and into `ROUTES`
+    multiplier_in_forward: int  # and these two into `BACKWARDS`
+    multiplier_in_backward: int
     forward_rows: int
     forward_columns: int
     backward_rows: int  # 0 if there is no backward tile
@@ -48,6 +51,8 @@ def serialised(plan: Plan, call: Call[Head]) -> tuple[Tensor, Tensor]:
     numbers = PlanNumbers(
         strategy=STRATEGIES.index(schedule.strategy),
         route=ROUTES.index(plan.route),
+        multiplier_in_forward=BACKWARDS.index(plan.multiplier_in_forward),
+        multiplier_in_backward=BACKWARDS.index(plan.multiplier_in_backward),
         forward_rows=schedule.forward_tile.rows,
         forward_columns=schedule.forward_tile.columns,
         backward_rows=backward.rows,
@@ -86,6 +91,8 @@ def deserialised(numbers: Tensor, indices: Tensor, call: Call[Head]) -> tuple[Pl
     plan = Plan(
         schedule=schedule,
         route=ROUTES[given.route],
+        multiplier_in_forward=BACKWARDS[given.multiplier_in_forward],
+        multiplier_in_backward=BACKWARDS[given.multiplier_in_backward],
         place=Place(given.first_class, given.classes, given.vocabulary, given.widest),
         tokens=TakenTokens(given.tokens, None if takes_all else indices[: given.tokens], bool(given.masks_ignored)),
         buffers_weight_gradient=bool(given.buffers_weight_gradient),

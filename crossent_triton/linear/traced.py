@@ -16,6 +16,7 @@ from ..core.layout import token_count
 from ..core.torch_internals import are_plain, constant_when_compiling, flop_counters
 from ..parallel import shards
 from . import planner
+from .backward import SAVINGS, DenseBackward
 from .cards import Card
 from .distributed import Place
 from .head import Head
@@ -135,6 +136,7 @@ def forward(call: Call[Head]) -> tuple[Scores, Tensors]:
     plan = make_plan(call, traced)
     if traced is not None:
         plan = plan._replace(saved_tokens=token_count(call.student.hidden), saved_classes=most_classes(call))
+    SAVINGS.flops = 0
     scores, flat = plan.schedule.strategy(plan).forward(call)
     if traced is not None:
         saved = unflattened(flat)
@@ -169,18 +171,20 @@ def from_eager(step: Step[Head], call: Call[Head], saved: Tensors) -> Tensors:
 
 def backward(call: Call[Head], slots: Tensors, dscores: Scores) -> Tensors:
     strategy, saved = strategy_and_saved(call, slots)
+    SAVINGS.flops = 0
     return strategy.backward(call, saved, dscores)
 
 
 def flops(call: Call[Head], slots: Tensors, dscores: Scores | None) -> int:
     if are_plain(slots):
         strategy, _ = strategy_and_saved(call, slots)
-        return strategy.flops(call, dscores)
+        return strategy.flops(call, dscores) - SAVINGS.flops  # the counter asks just after the operator has run
     # Fake tensors have no labels and no plan. So every token counts, and the tiles' sizes do not matter.
     tokens, classes = token_count(call.student.hidden), most_classes(call)
     schedule = Schedule(strategy_named(call.request.traced_strategy or GENERAL_STRATEGY.name), Tile(0, 0), None)
     place = Place(first_class=0, classes=classes, vocabulary=classes, widest=classes)
-    plan = Plan(schedule, library_route(call.request), place, TakenTokens(tokens), False, tokens, classes)
+    route, taken = library_route(call.request), TakenTokens(tokens)
+    plan = Plan(schedule, route, DenseBackward, DenseBackward, place, taken, False, tokens, classes)
     return schedule.strategy(plan).flops(call, dscores)
 
 

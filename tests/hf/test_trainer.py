@@ -127,3 +127,17 @@ def test_a_subclass_that_may_read_the_logits_in_evaluation_gets_them(tmp_path):
 
     Reading(hf.patch(tiny_model("llama")), arguments(transformers.TrainingArguments, tmp_path)).evaluate(rows(4))
     assert seen[0] is not None
+
+
+def test_so_does_a_wrapper_of_the_users_own(tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, input_ids, labels):
+            outputs = self.inner(input_ids=input_ids, labels=labels)
+            return {"loss": outputs.loss + 0 * outputs.logits.mean()}
+
+    options = arguments(transformers.TrainingArguments, tmp_path)
+    assert transformers.Trainer(Wrapper(hf.patch(tiny_model("llama"))), options).evaluate(rows(4))["eval_loss"] > 0

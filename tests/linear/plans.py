@@ -3,6 +3,7 @@
 import torch
 
 from crossent_triton.linear import cards, planner, routes
+from crossent_triton.linear.backward import DenseBackward, SampledBackward, sampled_costs, survey
 from crossent_triton.linear.problem import Schedule, Tile
 from crossent_triton.linear.strategies import GENERAL_STRATEGY, STRATEGIES, strategy_named
 
@@ -29,3 +30,21 @@ def force(monkeypatch, name, rows=64, columns=128):
         return Schedule(chosen, Tile(rows, max(problem.classes, 1) if whole else columns), backward)
 
     monkeypatch.setattr(planner, "choose", choose)
+
+
+def always_sample(monkeypatch):
+    """Have `gradient_tolerance` sample even small tiles, in small blocks. Returns a list of the methods that did."""
+    calls = []
+
+    def noting(method):
+        return lambda *arguments: calls.append(method.__name__) or method(*arguments)
+
+    monkeypatch.setattr(
+        sampled_costs, "expected_saving", lambda *given: DenseBackward.seconds(*given, False, False) / 2
+    )
+    monkeypatch.setattr(sampled_costs, "break_even_share", lambda *unused: 0.95)
+    monkeypatch.setattr(survey, "BLOCK_TOKENS", 128)
+    monkeypatch.setattr(planner, "choose", getattr(planner.choose, "__wrapped__", planner.choose))  # without its cache
+    for method in (SampledBackward.over_some_classes, SampledBackward.over_some_tokens):
+        monkeypatch.setattr(SampledBackward, method.__name__, noting(method))
+    return calls

@@ -45,6 +45,7 @@ def tile_bytes(sized):
     """All of the default workspace but each token's few numbers, and the fp32 sums of gradients made in forward."""
     schedule = planner.choose(sized, None)
     sums = GradientInForward.held_bytes(sized) if schedule.strategy is GradientInForward else 0
+    sized = sized._replace(backward=DenseBackward) if schedule.is_exact else sized
     return planner.workspace_bytes(sized, schedule) - sums - costs.per_call_bytes(sized, casts_once=False)
 
 
@@ -77,6 +78,15 @@ def test_the_fewest_matmuls_are_still_taken(name, route):
         sized = problem(tokens, head, trainable, route, DenseBackward, card=CARDS[name])
         assert planner.choose(sized, None).strategy is not Recompute
     assert planner.choose(problem(2048, HEADS[0], True, route, arriving="per_token", card=CARDS[name]), None)[0] is Keep
+
+
+def test_nothing_is_taken_that_the_limit_makes_far_slower():
+    head, options = LARGEST_HEAD, {"card": CARDS["L4"], "route": HalfLibraryRoute}
+    cast = problem(8192, head, trainable=False, weight_copy=cast_from_fp32(head), **options)
+    assert planner.choose(cast, None).strategy is Recompute
+    for trainable in (True, False):
+        fp8 = planner.choose(problem(8192, HEADS[0], trainable, backward=Fp8Backward, card=CARDS["RTX 4090"]), None)
+        assert fp8.is_exact and fp8.strategy is GradientInForward
 
 
 def test_a_sum_of_over_an_eighth_of_the_card_is_not_made():

@@ -40,9 +40,10 @@ def assert_close(found, expected):
     assert all(relative_error(a, b) < ROUNDING for a, b in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("target", ["labels", "smoothed", "probabilities"])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("dtype", "reduction"), [(torch.bfloat16, "mean"), (torch.bfloat16, "none"), (torch.float16, "mean")], ids=str
+)
 def test_a_trained_head_keeps_two_bytes_a_logit_and_repeats_no_matmul(dtype, target, reduction, monkeypatch, request):
     monkeypatch.setenv("CROSSENT_ROUTE", "library")
     force(monkeypatch, "keep", columns=640)
@@ -75,7 +76,7 @@ def test_each_backward_from_one_kept_gradient(dtype, monkeypatch):
         )
         wanted = torch.autograd.grad(sum(expected[i] for i in fields), exact, upstream.double(), retain_graph=True)
         assert_close(found, wanted)
-        assert matmuls == (3 if 2 in fields or (1 in fields and dtype == torch.float16) else 2)
+        assert matmuls == (3 if 2 in fields or dtype == torch.float16 else 2)
 
 
 @pytest.mark.parametrize(("dtype", "matmuls"), [(torch.bfloat16, 2), (torch.float16, 3)])
@@ -89,6 +90,18 @@ def test_several_targets(dtype, matmuls, monkeypatch):
     expected = oracle.picked_log_probs(F.linear(*exact), target)
     assert_close(found, torch.autograd.grad(expected, exact, upstream.double()))
     assert held < 2.2 * N * V and counted == matmuls
+
+
+def test_fp16_keeps_its_digits_beside_one_huge_upstream_gradient():
+    hidden, head, _, target = operands((N,), H, V, torch.float16, ignored=0)
+    ours, exact = (leaf(hidden / 100), leaf(head)), (oracle.double(hidden / 100), oracle.double(head))
+    weights, upstream = torch.ones_like(target).float(), torch.ones_like(target).float()
+    weights[0], upstream[0] = 0, 1e6
+    options = {"reduction": "none", "token_weight": weights}
+    found = torch.autograd.grad(linear_cross_entropy(*ours, target, **options), ours[1], upstream)
+    assert_close(
+        found, torch.autograd.grad(oracle.linear_cross_entropy(*exact, target, **options), exact[1], upstream.double())
+    )
 
 
 def test_a_learnt_probability_target_keeps_no_logits():

@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 import crossent_triton as ct
+from bench.inputs import like_a_language_model
 from bench.measure import peak_bytes
 from crossent_triton.linear import cards, planner, planning, traced
 
 from .. import oracle
 from ..core.test_pytorch_modes import Calls
-from ..linear.plans import STRATEGY_NAMES, force
+from ..linear.plans import STRATEGY_NAMES, always_sample, force
 from ..oracle import DEVICE, labels, leaf, randn, relative_error
 
 OPTIONS = {"label_smoothing": 0.1, "softcap": 8.0, "logit_scale": 1.5, "z_loss": 0.01}
@@ -316,6 +317,27 @@ def harmless_differences():
             oracle.assert_value(ct.linear_cross_entropy(*arguments, **options), expected)
     dist.all_gather_object(everyones := [None, None], problems)
     assert len(problems) == 2 and everyones[0] == everyones[1]
+
+
+def sampled():
+    """A label's rival is on the other rank and has nearly its row, so the ranks' gradients nearly cancel."""
+    hidden, head, target = (each.detach() for each in like_a_language_model(200, 32, 500, 1.6))
+    hidden, head = hidden.float(), torch.cat([head.float(), head + randn(500, 32, scale=0.01)])
+    hidden[:, 1:] *= 3
+    exact = [oracle.double(each) for each in (hidden, head)]
+    target = (exact[0] @ exact[1].t()).argmax(1)
+    oracle.linear_cross_entropy(*exact, target).backward()
+    for widths in ([500, 500], [1000, 0]):
+        mine = shard(widths)
+        ours = leaf(hidden), leaf(head[mine])
+        with pytest.MonkeyPatch.context() as patch:
+            draws = always_sample(patch)
+            ct.linear_cross_entropy(*ours, target, gradient_tolerance=0.03, process_group=dist.group.WORLD).backward()
+        assert_same_on_every_rank(ours[0].grad)
+        assert 0.005 < relative_error(ours[0].grad, exact[0].grad) < 0.0375
+        assert mine.stop == mine.start or (
+            relative_error(ours[1].grad, exact[1].grad[mine]) < 0.0375 and len(draws) == 2
+        )
 
 
 def different_cards():

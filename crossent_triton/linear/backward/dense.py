@@ -9,6 +9,7 @@ from torch import Tensor
 from ...core.backend import backend_for
 from ...core.layout import sliced
 from ...core.options import Request
+from ...core.plain.matrix import piece_size
 from .. import costs
 from ..head import HeadGradients
 from ..matmul import matmul
@@ -32,8 +33,9 @@ class DenseBackward:
     prefers_whole_rows: ClassVar[bool] = False  # whether a tile of all classes is worth its memory
     always_widens_on_cpu: ClassVar[bool] = False  # whether its matmuls take fp32 blocks there, whatever the operands
 
-    def __init__(self, tiles: Tiles) -> None:
-        self.tiles = tiles
+    def __init__(self, tiles: Tiles, through_logsumexp: bool = False) -> None:
+        """`through_logsumexp` says that a gradient has arrived at that statistic."""
+        self.tiles, self.through_logsumexp = tiles, through_logsumexp
 
     @classmethod
     def check(cls, request: Request, device: torch.device) -> None:
@@ -88,16 +90,26 @@ class DenseBackward:
         self, out: Tensor, gradient: TileGradient, hidden: Tensor, columns: slice, adds: bool
     ) -> None:
         """`G.T @ hidden`, written or added to `out`. The rows' factors go on `hidden`, which is the smaller."""
-        if gradient.factor is not None:
-            scaled = torch.empty_like(hidden)
-            backend_for(hidden, "matrix").scale_rows(scaled, hidden, gradient.factor)
-            hidden = scaled
+        hidden = self.times_factors(hidden, gradient)
         for span in self.tiles.matmul_spans(columns, copies_weight=False):
             total = sliced(out, slice(span.start - columns.start, span.stop - columns.start))
             part = tile_columns(gradient.matrix, span, columns)
             matmul(total, part.t(), hidden, total if adds else None, self.tiles.block)
 
+    @staticmethod
+    def times_factors(hidden: Tensor, gradient: TileGradient) -> Tensor:
+        if gradient.factor is None:
+            return hidden
+        scaled = torch.empty_like(hidden)
+        backend_for(hidden, "matrix").scale_rows(scaled, hidden, gradient.factor)
+        return scaled
+
     # What the planner asks:
+
+    @classmethod
+    def for_tile(cls, problem: Problem, tile: Tile) -> "type[DenseBackward]":
+        """The way that such tiles are really multiplied back. An approximation may not be worth its cost there."""
+        return cls
 
     @classmethod
     def workspace_bytes(cls, problem: Problem, tile: Tile, has_factor: bool) -> int:
@@ -106,7 +118,7 @@ class DenseBackward:
         bias = padded(tile.columns) * 16 * problem.sum_itemsize if problem.needs_bias else 0
         total = scaled_hidden + bias
         if problem.without_kernels:  # which scales rows a piece at a time
-            piece = max(2**12, problem.hidden_size, max(problem.tokens, problem.classes) // 64 * problem.hidden_size)
+            piece = max(piece_size(max(problem.tokens, problem.classes) * problem.hidden_size), problem.hidden_size)
             total += 3 * problem.sum_itemsize * piece
         return total
 

@@ -8,7 +8,6 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from ...core.call import Call, Scores
-from ...core.options import Request
 from ...kernels.arguments import PerToken, Upstream
 from ..backward import TileGradient
 from ..head import Head
@@ -43,6 +42,8 @@ class Route(ABC):
     reuses_stored_tile: ClassVar[bool]
     # Whether it takes a head of any strides, which it may then have to copy.
     takes_any_strides: ClassVar[bool]
+    # Whether the last bits of a token's results can change with the size of forward's tiles.
+    bits_depend_on_tiles: ClassVar[bool]
 
     def __init__(self, tiles: Tiles) -> None:
         self.tiles, self.call = tiles, tiles.call
@@ -75,7 +76,7 @@ class Route(ABC):
         return True
 
     @classmethod
-    def for_backward(cls, request: Request, dscores: Scores) -> type[Route]:
+    def for_backward(cls, dscores: Scores) -> type[Route]:
         """The route for a backward from these gradients. If that is another, what was stored is no use."""
         return cls
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from ...core.backend import kernels
 from ...core.call import Call, Scores, required
 from ...core.layout import spans
-from ...core.options import Request
 from ...kernels.arguments import PerToken, Upstream
 from ...kernels.tiling import ceil_div, matmul_tiling
 from ...parallel import shards
@@ -36,6 +35,7 @@ MOST_SELECTED = 512
 class EpilogueRoute(Route):
     reuses_stored_tile = True
     takes_any_strides = False
+    bits_depend_on_tiles = False
 
     @classmethod
     def suits(cls, call: Call[Head]) -> bool:
@@ -53,7 +53,7 @@ class EpilogueRoute(Route):
         return student_of(call).main.weight.for_kernels() is not None
 
     @classmethod
-    def for_backward(cls, request: Request, dscores: Scores) -> type[Route]:
+    def for_backward(cls, dscores: Scores) -> type[Route]:
         return cls if dscores.entropy is None else LibraryRoute  # that gradient is not the exponentials times a factor
 
     def kernels_for(self, chunk: Chunk) -> HeadKernels:

@@ -2,16 +2,14 @@
 
 What it stores instead is their gradient for an upstream gradient of 1 at each token, in the operands' dtype. For class
 indices those are the probabilities. As with the epilogue's exponentials, backward only has to find a factor a row.
+fp16 lacks the range for such factors, so there it stores only for a reduced loss, whose tokens all share one.
 """
-
-import functools
 
 import torch
 from torch import Tensor
 
 from ...core import selection
 from ...core.call import Scores, required
-from ...core.options import Request
 from ...kernels.arguments import PerToken
 from .. import fp16
 from ..backward import TileGradient
@@ -31,33 +29,29 @@ FACTOR_TEMPORARIES = 64
 class HalfLibraryRoute(LibraryRoute):
     reuses_stored_tile = True
 
-    @functools.cached_property
-    def assumed_upstream(self) -> Tensor:
-        """For which the stored gradient is made: 1, or in fp16 as much as is safe."""
-        return fp16.safe_upstream(self.call, self.tiles.tokens)
-
     def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
         if stored is None:
             super().statistics(chunk, found, results, None)
         else:
-            self.statistics_and_gradient(chunk, found, results, self.assumed_upstream, out=stored)
+            assumed = fp16.safe_upstream(self.call, self.tiles.tokens)
+            self.statistics_and_gradient(chunk, found, results, assumed, out=stored)
 
     def gradient(self, chunk: Chunk, columns: slice, request: GradientRequest) -> TileGradient:
         stored, upstream, tokens = request.stored, request.upstream, self.tiles.tokens
         if stored is None:
             return super().gradient(chunk, columns, request)
+        if stored.dtype == torch.float16:  # the caller has rescaled the upstream gradient to the one that was assumed
+            return TileGradient(stored)
         if upstream.dlse is not None or request.largest_entry is not None:
             return self.with_new_entries(chunk, columns, request)
         if upstream.dreduced is not None:
-            if stored.dtype == torch.float16:  # the caller has rescaled it to the very gradient that was assumed
-                return TileGradient(stored)
             dloss = tokens.share_of(upstream).expand(len(stored))
         else:  # where only statistics were asked for, forward took the loss to be minus the log-probability
             dloss = upstream.dloss if upstream.dloss is not None else -required(upstream.dlog_probs)
-        return TileGradient(stored, tokens.zero_if_ignored(dloss / self.assumed_upstream, chunk.rows))
+        return TileGradient(stored, tokens.zero_if_ignored(dloss.contiguous(), chunk.rows))
 
     def with_new_entries(self, chunk: Chunk, columns: slice, request: GradientRequest) -> TileGradient:
-        """For gradients through the log-sum-exp or selected classes, in bf16. Only single entries do not scale."""
+        """For gradients through the log-sum-exp or selected classes. Only single entries do not scale."""
         stored, upstream, batch = required(request.stored), request.upstream, self.tiles.batch(chunk.rows, columns)
         label, slope = selection.label_entries(request.found.records, upstream, batch, self.call)
         largest = label.values.abs()
@@ -76,15 +70,13 @@ class HalfLibraryRoute(LibraryRoute):
         return TileGradient(stored, factor, lambda: selection.overwrite(stored, before, batch.first_class))
 
     @classmethod
-    def for_backward(cls, request: Request, dscores: Scores) -> type[Route]:
-        # fp16 lacks the range for an entry that is divided by a factor near zero.
-        overflows = request.dtype == torch.float16 and dscores.logsumexp is not None
-        return LibraryRoute if overflows or dscores.entropy is not None else cls
+    def for_backward(cls, dscores: Scores) -> type[Route]:
+        return cls if dscores.entropy is None else LibraryRoute
 
     @classmethod
     def can_store(cls, problem: Problem) -> bool:
-        """A probability target's own gradient needs the logits, and selected classes need the range of bf16."""
-        return not problem.needs_probabilities and not (problem.is_fp16 and problem.selected > 0)
+        """Not for a probability target's own gradient, which needs the logits."""
+        return not problem.needs_probabilities and (problem.arriving == "scalar" or not problem.is_fp16)
 
     @classmethod
     def has_factor(cls, problem: Problem, from_stored: bool) -> bool:
@@ -96,8 +88,7 @@ class HalfLibraryRoute(LibraryRoute):
 
     @classmethod
     def gradient_bytes(cls, problem: Problem, tile: Tile, from_stored: bool) -> int:
-        may_recompute = problem.arriving == "entropy" or (problem.arriving == "log_probs" and problem.is_fp16)
-        if from_stored and not may_recompute:
+        if from_stored and problem.arriving != "entropy":
             return tile.rows * FACTOR_TEMPORARIES * problem.sum_itemsize
         return LibraryRoute.gradient_bytes(problem, tile, from_stored=False)
 

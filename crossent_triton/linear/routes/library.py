@@ -23,6 +23,7 @@ MERGED_AT_ONCE = 16
 class LibraryRoute(Route):
     reuses_stored_tile = False
     takes_any_strides = True
+    bits_depend_on_tiles = True
 
     def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
         if self.tiles.size.columns >= self.tiles.classes:

@@ -142,6 +142,11 @@ class Strategy(Step[Head]):
         return problem.needs_gradient
 
     @classmethod
+    def multiplied_tile(cls, problem: Problem, schedule: Schedule) -> Tile:
+        """The tiles whose gradient it expects to multiply back."""
+        return schedule.backward_tile or schedule.forward_tile
+
+    @classmethod
     def backward_tiles_are_free(cls, problem: Problem) -> bool:
         """Whether they are views of what forward saved, so that nothing is gained by making them narrow."""
         return False

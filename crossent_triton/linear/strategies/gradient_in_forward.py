@@ -10,9 +10,8 @@ from ...core.call import Call, Scores, Tensors, accumulator_dtype, required, ups
 from ...core.layout import sliced
 from ...parallel import shards
 from .. import costs, fp16
-from ..backward import backward_for
 from ..head import Head, HeadGradients
-from ..problem import Problem, Schedule, Tile
+from ..problem import Problem, Schedule, Tile, padded
 from ..tiles import Tiles, of_rows
 from ..tokens import Tokens
 from .base import Strategy, unflattened
@@ -40,7 +39,7 @@ class GradientInForward(Strategy):
 
     def forward(self, call: Call[Head]) -> tuple[Scores, Tensors]:
         route, saved, results = self.start_forward(call)
-        tiles, backward = route.tiles, backward_for(call.request)(route.tiles)
+        tiles, backward = route.tiles, self.plan.multiplier_in_forward(route.tiles)
         assumed = fp16.safe_upstream(call, tiles.tokens)
         _, *buffers = saved.own  # the first only gives a traced graph the shape of `assumed`
         sums = self.part_in_use(HeadGradients(*buffers), tiles)
@@ -111,6 +110,10 @@ class GradientInForward(Strategy):
         return problem.needs_gradient and problem.arriving in ("log_probs", "entropy")
 
     @classmethod
+    def multiplied_tile(cls, problem: Problem, schedule: Schedule) -> Tile:
+        return Tile(schedule.forward_tile.rows, problem.classes)
+
+    @classmethod
     def held_bytes(cls, problem: Problem) -> int:
         return cls.parameter_sum_bytes(problem) + cls.token_sum_bytes(problem)
 
@@ -133,7 +136,8 @@ class GradientInForward(Strategy):
     def forward_bytes(cls, problem: Problem, tile: Tile) -> int:
         route, whole_rows = problem.route, Tile(tile.rows, problem.classes)
         multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.has_factor_in_forward(problem))
-        return route.statistics_and_gradient_bytes(problem, tile) + multiplying
+        gradient = tile.rows * padded(problem.classes) * problem.itemsize  # all of the route's that outlives its call
+        return max(route.statistics_and_gradient_bytes(problem, tile), gradient + multiplying)
 
     @classmethod
     def backward_bytes(cls, problem: Problem, tile: Tile) -> int:

@@ -32,8 +32,8 @@ class Keep(Strategy):
         kept, classes = sliced(required(buffer).data, slice(0, self.plan.tokens.size)), self.plan.place.classes
         return kept if kept.shape[1] == classes else kept[:, :classes]
 
-    def can_use_kept(self, call: Call[Head], dscores: Scores) -> bool:
-        return self.plan.route.for_backward(call.request, dscores) is self.plan.route
+    def can_use_kept(self, dscores: Scores) -> bool:
+        return self.plan.route.for_backward(dscores) is self.plan.route
 
     def forward(self, call: Call[Head]) -> tuple[Scores, Tensors]:
         route, saved, results = self.start_forward(call)
@@ -45,13 +45,13 @@ class Keep(Strategy):
 
     def backward(self, call: Call[Head], saved: Tensors, dscores: Scores) -> HeadGradients:
         from_forward = unflattened(saved)
-        kept = self.kept(from_forward) if self.can_use_kept(call, dscores) else None
+        kept = self.kept(from_forward) if self.can_use_kept(dscores) else None
         return tiled_backward(call, self.plan, from_forward, dscores, kept)
 
     def flops(self, call: Call[Head], dscores: Scores | None) -> int:
         if dscores is None:
             return self.logits_flops(call)
-        return self.gradient_flops(call) + (0 if self.can_use_kept(call, dscores) else self.logits_flops(call))
+        return self.gradient_flops(call) + (0 if self.can_use_kept(dscores) else self.logits_flops(call))
 
     @classmethod
     def is_possible(cls, problem: Problem) -> bool:

@@ -13,7 +13,7 @@ from ...core.layout import sliced
 from ...kernels.arguments import Upstream
 from ...parallel import shards
 from .. import costs, fp16
-from ..backward import TileGradient, backward_for
+from ..backward import TileGradient
 from ..head import Head, HeadGradients
 from ..plan import Plan
 from ..problem import Problem, Schedule, Tile, buffers_weight_gradient
@@ -31,9 +31,10 @@ def tiled_backward(
         return zero_gradients(call)
     out = gradients_to_fill(call, plan.place.classes)
     tiles = Tiles(call, plan, required(plan.schedule.backward_tile))
-    route = plan.route.for_backward(call.request, dscores)(tiles)
+    route = plan.route.for_backward(dscores)(tiles)
     maker = TileGradients(route, saved, dscores, stored, out.probabilities)
-    backward, scale = backward_for(call.request)(tiles), maker.undo_rescaling
+    backward = plan.multiplier_in_backward(tiles, through_logsumexp=dscores.logsumexp is not None)
+    scale = maker.undo_rescaling
 
     # A weight's gradient is written where it belongs, unless it takes several matmuls or a scale.
     parameters = out.by_class()
