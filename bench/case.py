@@ -11,6 +11,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from .ceilings import Ceiling
 from .inputs import Tensors
@@ -27,6 +28,7 @@ class Measurement(Errors, total=False):
     ceiling: bool  # true in the row of the case's ceiling
     step_ms: Timing
     peak_bytes: int
+    matmuls: float  # the flops that ran, over those of one dense matmul
     failure: str
 
 
@@ -96,6 +98,7 @@ class Case:
     shared: tuple[int, ...] = ()  # the indices of the tensors that do not have a row for each token
     upstream: float = 1.0  # the gradient that backward starts from
     timed: bool = True  # if not, the contenders are only checked
+    sampled: bool = False  # if so, errors are in the L2 norm, as a tolerance is, and our matmuls are counted
 
     def step_of(self, contender: str, tensors: Tensors) -> Callable[[], Tensors]:
         """A function that runs the contender once, and returns the loss and the gradients that the tensors require."""
@@ -121,7 +124,11 @@ class Case:
         for _ in range(WARM_UP if ON_GPU or not self.timed else 0):
             step()
             tensors[0].detach().copy_(originals[0].detach())  # some contenders overwrite their logits
-        row = judged(reference.errors(*step()))
+        row = judged(reference.errors(*step(), norm=2 if self.sampled else 1))
+        if self.sampled and is_ours(contender):
+            with FlopCounterMode(display=False) as counter:
+                step()
+            row["matmuls"] = counter.get_total_flops() / (2 * len(tensors[0]) * tensors[1].numel())
         return {**row, "step_ms": milliseconds(step), "peak_bytes": peak_bytes(step)} if self.timed else row
 
     def measurements(self) -> Measurements:

@@ -20,9 +20,11 @@ class Errors(TypedDict, total=False):
     gradient_error: float  # the largest among its gradients
 
 
-def relative_error(actual: Tensor, exact: Tensor) -> float:
-    """The relative error in the L1 norm. In L2, the square of one target's entry would hide the rest of its row."""
-    return float((actual.detach().double() - exact).abs_().sum() / exact.abs().sum())
+def relative_error(actual: Tensor, exact: Tensor, norm: int = 1) -> float:
+    """By default in the L1 norm. In L2, the square of one target's entry would hide the rest of its row."""
+    return float(
+        torch.linalg.vector_norm(actual.detach().double() - exact, norm) / torch.linalg.vector_norm(exact, norm)
+    )
 
 
 def counted_tokens(tensors: Sequence[Tensor]) -> int:
@@ -62,11 +64,11 @@ class Reference:
         self.gradients = [torch.cat(sampled)] if sampled else []
         self.gradients += [each.grad for each in whole.values() if each.grad is not None]
 
-    def errors(self, loss: Tensor, *gradients: Tensor) -> Errors:
+    def errors(self, loss: Tensor, *gradients: Tensor, norm: int = 1) -> Errors:
         """The errors of a contender's loss and, if it gives any, of its gradients, in the order of the inputs."""
         errors = Errors(loss_error=relative_error(loss, self.loss))
         if gradients:
             pairs = zip((gradients[0][:: self.every], *gradients[1:]), self.gradients, strict=True)
             # Unlike Python's, this maximum keeps a NaN.
-            errors["gradient_error"] = float(torch.tensor([relative_error(*pair) for pair in pairs]).max())
+            errors["gradient_error"] = float(torch.tensor([relative_error(*pair, norm) for pair in pairs]).max())
         return errors

@@ -50,6 +50,7 @@ def table(rows: list[Measurement]) -> str:
         "Quartiles": lambda row: "{low:.3f} to {high:.3f}".format(**row["step_ms"]),
         "Of ceiling": lambda row: f"{median(ceilings[row['case']]) / median(row):.0%}",
         "Time / ours": lambda row: f"{median(row) / median(ours[row['case']]):.2f}",
+        "Matmuls": lambda row: f"{row['matmuls']:.2f}",
         "Loss error": lambda row: f"{row['loss_error']:.0e}",
         "Gradient error": lambda row: f"{row['gradient_error']:.1e}",
         "Peak, MB": lambda row: f"{row['peak_bytes'] / 1e6:.0f}",

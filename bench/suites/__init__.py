@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from ..case import Benchmark, Priority
 from ..measure import ON_GPU
-from . import agreement, divergences, heads, logits, model
+from . import agreement, divergences, heads, logits, model, sampled
 
 SUITES: dict[str, Callable[[bool], Iterable[Benchmark]]] = {
     "logits": logits.cases,
     "heads": heads.cases,
+    "sampled": sampled.cases,
     "divergences": divergences.cases,
     "model": model.cases,
 }

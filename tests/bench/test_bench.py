@@ -12,7 +12,7 @@ from bench.suites import SUITES, Selection
 from ..oracle import DEVICE
 
 pytestmark = pytest.mark.host
-RELEASED = run.ROOT / "bench" / "results" / "h200-0.1.0.json"
+RELEASED = run.ROOT / "bench" / "results" / "h100.json"
 
 
 def rows_of(folder):
@@ -52,7 +52,7 @@ def test_the_headline_starts_with_one_case_of_each_suite_and_has_every_released_
     suites = ("logits", "heads", "divergences")
     cases = Selection(suites, headline=True).cases()
     assert {case.suite for case in cases[:5]} == set(suites)
-    released = {row["case"] for row in json.loads(RELEASED.read_text())["rows"] if row.get("ceiling")}
+    released = {row["case"] for row in json.loads(RELEASED.read_text())["rows"] if row["suite"] in suites}
     assert released <= {case.name for case in cases}
     assert len(cases) * run.SECONDS_A_CASE < run.MEASURED_BY - run.COMPILED_BY
 
@@ -61,7 +61,7 @@ def test_the_published_plot_can_be_remade(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     report.main([str(RELEASED), "--plot", str(tmp_path / "plot.png")])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    assert "crossent_triton: 0.1.0" in capsys.readouterr().out
+    assert "card: NVIDIA H100" in capsys.readouterr().out
 
 
 def test_both_routes_are_timed(launches):
