@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     route: type[Route]  # how a tile's logits are made
     backward: type[DenseBackward]  # how a tile's gradient is multiplied back
     itemsize: int = 2  # of the matmuls' operands
-    is_fp16: bool = False  # whether they are
+    is_fp16: bool = False  # whether the operands are fp16, which has the size of bf16 and less range
     logits_itemsize: int = 4
     teacher_hidden_size: int = 0
 

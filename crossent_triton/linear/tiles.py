@@ -97,12 +97,19 @@ class Tiles:
     def matmul_spans(self, columns: slice, copies_weight: bool, odd_apart: bool = True) -> list[slice]:
         """A tile's `columns`, cut into those of one matmul each. If slices of the head are copied, they are kept small.
 
-        With `odd_apart`, the last few that make no multiple of 8 go separately: one unaligned size would put the whole
-        matmul on a slow cuBLAS kernel.
+        With `odd_apart`, they are `aligned_spans`.
         """
-        odd = (columns.stop - columns.start) % 8 if odd_apart else 0
         step = min(CAST_CLASSES, self.size.columns) if copies_weight else self.classes + 1
-        return spans(columns.stop - odd, step, columns.start) + spans(columns.stop, 8, columns.stop - odd)
+        return aligned_spans(columns, step) if odd_apart else spans(columns.stop, step, columns.start)
+
+
+def aligned_spans(columns: slice, step: int) -> list[slice]:
+    """`columns` in steps, but with the last few that make no multiple of 8 apart.
+
+    One unaligned size would put a whole matmul on a slow cuBLAS kernel.
+    """
+    end = columns.stop - (columns.stop - columns.start) % 8
+    return spans(end, step, columns.start) + spans(columns.stop, 8, end)
 
 
 def tile_columns(tile: Tensor, span: slice, columns: slice) -> Tensor:

@@ -28,7 +28,7 @@ from ..head import HeadGradients
 from ..matmul import matmul
 from ..operands import Term
 from ..problem import Problem, Tile, padded
-from ..tiles import Chunk
+from ..tiles import Chunk, aligned_spans
 from ..tokens import is_capturing
 from . import sampled_costs
 from .chances import CERTAIN, Sample, draw, drawn_before
@@ -200,8 +200,7 @@ class SampledBackward(DenseBackward):
         backend.gather(right, hidden, rows=sample.indices, centre=found.centre, scale=weights)
         right[count] = found.centre / LEAST_TOKEN_CHANCE
         column_sums = found.column_sums * LEAST_TOKEN_CHANCE
-        # The last few classes go apart: one size that is no multiple of 8 would put a matmul on a slow kernel.
-        for piece in spans(classes - classes % 8, step) + spans(classes, 8, classes - classes % 8):
+        for piece in aligned_spans(slice(0, classes), step):
             width, total = piece.stop - piece.start, out[piece]
             left = matrix.new_empty((len(right), padded(width)))
             backend.gather(left, matrix[:, piece], rows=sample.indices)
