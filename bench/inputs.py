@@ -32,7 +32,13 @@ def hidden_and_head(
 
 
 def like_a_language_model(
-    tokens: int, hidden: int, classes: int, steepness: float, *, trains_head: bool = True
+    tokens: int,
+    hidden: int,
+    classes: int,
+    steepness: float,
+    *,
+    trains_head: bool = True,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Tensors:
     """Hidden states, a head and labels whose softmax is concentrated, as a trained model's is.
 
@@ -40,8 +46,8 @@ def like_a_language_model(
     stands for the context. Each label is drawn from its token's own softmax.
     """
     states, head = (
-        randn(tokens, hidden, scale=1, trainable=False),
-        randn(classes, hidden, scale=3 / hidden**0.5, trainable=False),
+        randn(tokens, hidden, scale=1, trainable=False, dtype=dtype),
+        randn(classes, hidden, scale=3 / hidden**0.5, trainable=False, dtype=dtype),
     )
     ranks = torch.randperm(classes, device=DEVICE) + 1
     states[:, 0], head[:, 0] = 16, -steepness * ranks.log() / 16

@@ -380,7 +380,7 @@ def test_a_tolerance_never_gives_a_slower_plan_or_a_loss_with_other_bits(route, 
 def test_the_passes_read_the_tile_three_times_and_once_more_for_the_head(draws, monkeypatch):
     from .. import ptxrun
 
-    monkeypatch.setattr(sampled_costs, "piece_of", lambda classes: 2048)
+    monkeypatch.setattr(sampled_costs, "piece_of", lambda *unused: 2048)
     hidden, head, target = like_a_language_model(256, 64, 2001, 1.6)
     with ptxrun.record() as launches:
         assert_within(errors(hidden, head, target))

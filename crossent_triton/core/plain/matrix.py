@@ -138,9 +138,12 @@ def gather(
     count, width = len(matrix if rows is None else rows), matrix.shape[1] if columns is None else len(columns)
     out[count:], out[:count, width:] = 0, 0
     for part in spans(count, max(BLOCK_ROWS * BLOCK_COLUMNS // max(width, 1), 1)):
-        values = matrix[part] if rows is None else matrix[rows[part]]
+        values = matrix[part] if rows is None else matrix.index_select(0, rows[part])
         if columns is not None:
             values = values.gather(1, columns.expand(len(values), width))
         if centre is not None:
             values = values - centre
-        out[part, :width] = values if scale is None else values * scale[part, None]
+        if scale is None:
+            out[part, :width] = values
+        else:
+            torch.mul(values, scale[part, None], out=out[part, :width])

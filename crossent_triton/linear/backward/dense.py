@@ -123,6 +123,11 @@ class DenseBackward:
         return total
 
     @classmethod
+    def bytes_between_tiles(cls, problem: Problem, tile: Tile) -> int:
+        """The part of `workspace_bytes` that is still held while the next tile is made."""
+        return 0
+
+    @classmethod
     def seconds(cls, problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool) -> float:
         """Of `multiply`. `into_buffer` says that the weights' gradient is added to an fp32 sum."""
         return cls.matmul_seconds(problem, tile, casts_once, into_buffer, problem.itemsize)

@@ -11,6 +11,7 @@ Only the operands' differences from their centres are sampled: the centres' part
 sampling would not pay, or which is zero or not finite, is made exactly. `docs/maths.md` has the formulas.
 """
 
+import functools
 import itertools
 import random
 import threading
@@ -33,7 +34,21 @@ from ..tokens import is_capturing
 from . import sampled_costs
 from .chances import CERTAIN, Sample, draw, drawn_before
 from .dense import DenseBackward, TileGradient
-from .survey import DIRECTIONS, LEAST_TOKEN_CHANCE, ClassChances, Surveyor, TokenChances, survey_flops, token_blocks
+from .survey import (
+    DIRECTIONS,
+    LEAST_TOKEN_CHANCE,
+    ClassChances,
+    Spread,
+    Surveyor,
+    TokenChances,
+    spread_flops,
+    spread_of,
+    survey_flops,
+    token_blocks,
+)
+
+# cuBLAS has its fast kernels for sizes that are a multiple of this.
+ALIGNED = 8
 
 
 class Savings(threading.local):
@@ -43,6 +58,11 @@ class Savings(threading.local):
 
 
 SAVINGS = Savings()
+
+
+def counted_spread_of(operand: Tensor) -> Spread:
+    SAVINGS.flops -= spread_flops(operand)
+    return spread_of(operand)
 
 
 def offsets_from(seed: int) -> tuple[int, int]:
@@ -111,7 +131,9 @@ class SampledBackward(DenseBackward):
             weight, adds = term.weight.unrounded(columns), rows.start > 0
             with torch.autocast(weight.device.type, enabled=False):
                 of_classes, of_tokens = self.samples(
-                    gradient, None if dhidden is None else weight, None if dweight is None else term.hidden
+                    gradient,
+                    None if dhidden is None else self.head_spread,
+                    None if dweight is None else counted_spread_of(term.hidden),
                 )
                 if of_classes is not None:
                     self.over_some_classes(required(dhidden), gradient, weight, of_classes)
@@ -120,6 +142,11 @@ class SampledBackward(DenseBackward):
                     self.over_some_tokens(required(dweight), gradient, term.hidden, of_tokens, adds)
                     dweight = None
         self.multiply_exactly(gradient, term, rows, columns, dhidden, dweight)
+
+    @functools.cached_property
+    def head_spread(self) -> Spread:
+        """The same for every tile, since a sampled one has whole rows."""
+        return counted_spread_of(self.tiles.student.main.weight.unrounded(self.tiles.all_columns))
 
     @property
     def rows_sum_to_zero(self) -> bool:
@@ -133,7 +160,7 @@ class SampledBackward(DenseBackward):
         return is_free_of_offset and self.tiles.group is None
 
     def samples(
-        self, gradient: TileGradient, weight: Tensor | None, hidden: Tensor | None
+        self, gradient: TileGradient, weight: Spread | None, hidden: Spread | None
     ) -> tuple[ClassSample | None, TokenSample | None]:
         """One for the hidden states' gradient if `weight` is given, and one for the head's if `hidden` is.
 
@@ -144,7 +171,7 @@ class SampledBackward(DenseBackward):
         classes, tokens, seed = Surveyor(gradient, weight, hidden).survey(
             tolerance, self.tiles.group, self.rows_sum_to_zero
         )
-        SAVINGS.flops -= survey_flops(tile, hidden_size, classes is not None, tokens is not None)
+        SAVINGS.flops -= survey_flops(tile, classes is not None, tokens is not None)
 
         on_device = [each.chances.sum(1) for each in (classes, tokens) if each is not None]
         *totals, bits = torch.cat([*on_device, seed.double()[None]]).tolist()  # the one time that the host waits
@@ -173,7 +200,7 @@ class SampledBackward(DenseBackward):
 
         for block, (start, end) in zip(token_blocks(tokens), itertools.pairwise([0, *ends]), strict=True):
             total = out[block]
-            for piece in spans(end, sampled_costs.piece_of(classes), start):
+            for piece in spans(end, sampled_costs.piece_of(classes, matrix.is_cpu), start):
                 size = padded(piece.stop - piece.start)
                 left, right = matrix.new_empty((len(total), size)), matrix.new_empty((size, hidden_size))
                 backend.gather(left, matrix[block], columns=indices[piece])
@@ -189,14 +216,14 @@ class SampledBackward(DenseBackward):
         """`G.T @ hidden`, written or added to `out`."""
         matrix, backend, block = gradient.matrix, backend_for(gradient.matrix, "matrix"), self.tiles.block
         (tokens, classes), hidden_size, (found, sample, exact_count) = matrix.shape, hidden.shape[1], drawn
-        count, step = len(sample.indices), sampled_costs.piece_of(classes)
+        count, step = len(sample.indices), sampled_costs.piece_of(classes, matrix.is_cpu)
         is_exact = found.ranks < exact_count
 
         # The centre's part goes in as one more token, which shares its size between the sides as a sampled one does.
         weights = sample.weights.to(found.centre.dtype)
         if gradient.factor is not None:
             weights = weights * gradient.factor[sample.indices]
-        right = matrix.new_empty((padded(count + 1), hidden_size))
+        right = matrix.new_empty((padded(count + 1, ALIGNED), hidden_size))
         backend.gather(right, hidden, rows=sample.indices, centre=found.centre, scale=weights)
         right[count] = found.centre / LEAST_TOKEN_CHANCE
         column_sums = found.column_sums * LEAST_TOKEN_CHANCE
@@ -213,7 +240,7 @@ class SampledBackward(DenseBackward):
         del right
 
         exact, scaled = torch.nonzero_static(is_exact, size=exact_count)[:, 0], self.times_factors(hidden, gradient)
-        for indices in exact.split(sampled_costs.exact_piece_of(classes, hidden_size)):
+        for indices in exact.split(sampled_costs.exact_piece_of(classes, hidden_size, matrix.is_cpu)):
             left = matrix.new_empty((tokens, padded(len(indices))))
             backend.gather(left, matrix, columns=indices)
             product = out.new_empty((left.shape[1], hidden_size))
@@ -233,6 +260,10 @@ class SampledBackward(DenseBackward):
     def workspace_bytes(cls, problem: Problem, tile: Tile, has_factor: bool) -> int:
         sampling = sampled_costs.workspace_bytes(problem, tile) if sampled_costs.can_pay(problem, tile) else 0
         return super().workspace_bytes(problem, tile, has_factor) + sampling
+
+    @classmethod
+    def bytes_between_tiles(cls, problem: Problem, tile: Tile) -> int:
+        return sampled_costs.head_spread_bytes(problem) if sampled_costs.can_pay(problem, tile) else 0
 
     @classmethod
     def seconds(cls, problem: Problem, tile: Tile, casts_once: bool, into_buffer: bool) -> float:

@@ -1,6 +1,7 @@
 """What the sampled backward costs, and so whether a tile is worth sampling. `costs.py` says what these figures are."""
 
 from ...core.plain.matrix import BLOCK_COLUMNS, BLOCK_ROWS
+from ...kernels.tiling import ceil_power_of_2
 from .. import costs
 from ..cards import Card
 from ..problem import Problem, Tile, padded
@@ -10,20 +11,20 @@ from .survey import DIRECTIONS, EXACT_SHARES, MOST_BLOCKS, token_blocks
 HIDDEN_SHARE, WEIGHT_SHARE = 0.2, 0.35
 # How many small operations the survey and the samples take.
 CALLS = 150
-# The most classes that are gathered for one matmul.
-MOST_GATHERED = 16384
+# The most classes that are gathered for one matmul. A CPU would take fresh pages from the system for each large one.
+MOST_GATHERED, MOST_GATHERED_ON_CPU = 16384, 1024
 # And the most elements of the head's gradient that one matmul makes apart from it, to be scattered.
 MOST_SCATTERED = 2**24
 
 
-def piece_of(classes: int) -> int:
+def piece_of(classes: int, is_cpu: bool = False) -> int:
     """How many of a tile's classes are gathered at once."""
-    return min(padded(classes // 4 + 1), MOST_GATHERED)
+    return min(padded(classes // 4 + 1), MOST_GATHERED_ON_CPU if is_cpu else MOST_GATHERED)
 
 
-def exact_piece_of(classes: int, hidden_size: int) -> int:
+def exact_piece_of(classes: int, hidden_size: int, is_cpu: bool = False) -> int:
     """The same for the classes whose rows of the head's gradient are exact."""
-    return min(piece_of(classes), padded(MOST_SCATTERED // hidden_size))
+    return min(piece_of(classes, is_cpu), padded(MOST_SCATTERED // hidden_size))
 
 
 def seconds_an_entry(card: Card, hidden_size: int, itemsize: int) -> tuple[float, float]:
@@ -48,13 +49,20 @@ def expected_saving(problem: Problem, tile: Tile) -> float:
         problem.trained_hidden_size >= problem.hidden_size
     )
     saved = tile.rows * sum((dense - reading) * max(1 - share / most_share, 0) for share in shares)
-    survey = reading * 2 * (tile.rows + problem.hidden_size * problem.needs_hidden)  # the tile twice, and the head
+    head_readings = problem.needs_hidden * (1 + min(tile.rows / max(problem.tokens, 1), 1))  # one is for all tiles
+    survey = reading * (2 * tile.rows + head_readings * problem.hidden_size)
     return tile.columns * (saved - survey) - CALLS * costs.SECONDS_PER_CALL
 
 
 def can_pay(problem: Problem, tile: Tile) -> bool:
     """Only whole rows are sampled. The parts of a row can nearly cancel, so a part does not show the error allowed."""
     return tile.columns >= problem.classes and expected_saving(problem, tile) > 0
+
+
+def head_spread_bytes(problem: Problem) -> int:
+    """A norm and a sketch for each class. The kernel pads the sketch to a power of two."""
+    by_class = padded(problem.classes) * (8 + ceil_power_of_2(DIRECTIONS) * problem.sum_itemsize)
+    return problem.needs_hidden * (by_class + (problem.hidden_size + DIRECTIONS) * problem.sum_itemsize)
 
 
 def workspace_bytes(problem: Problem, tile: Tile) -> int:
@@ -77,4 +85,4 @@ def workspace_bytes(problem: Problem, tile: Tile) -> int:
     if problem.trained_hidden_size:
         scattered = 2 * exact_piece_of(tile.columns, hidden_size) * hidden_size * wide
         gathered = max(gathered, (piece + hidden_size) * rows * problem.itemsize + scattered)
-    return vectors + max(probes, gathered)
+    return head_spread_bytes(problem) + vectors + max(probes, gathered)

@@ -81,12 +81,15 @@ def token_blocks(tokens: int) -> list[slice]:
     return spans(tokens, padded(ceil_div(tokens, count)))
 
 
-def survey_flops(tile: Tile, hidden_size: int, needs_hidden: bool, needs_weight: bool) -> int:
-    """Of its products with probes: those of the tile, and those of each operand."""
+def survey_flops(tile: Tile, needs_hidden: bool, needs_weight: bool) -> int:
+    """Of a tile's products with its probes."""
     blocks = len(token_blocks(tile.rows))
     probes = 2 * blocks + 1 + needs_hidden * (DIRECTIONS + blocks) + needs_weight * (DIRECTIONS + len(EXACT_SHARES))
-    operand_rows = needs_hidden * tile.columns + needs_weight * tile.rows
-    return 2 * (tile.rows * tile.columns * probes + operand_rows * hidden_size * (DIRECTIONS + 1))
+    return 2 * tile.rows * tile.columns * probes
+
+
+def spread_flops(operand: Tensor) -> int:
+    return 2 * operand.numel() * (DIRECTIONS + 1)
 
 
 @functools.cache
@@ -125,7 +128,8 @@ def unless_underflowed(allowed: Tensor, block_squares: Tensor, operand: Spread) 
 class Surveyor:
     """`weight` is given if the hidden states need a gradient, and `hidden` if the head does."""
 
-    def __init__(self, gradient: TileGradient, weight: Tensor | None, hidden: Tensor | None) -> None:
+    def __init__(self, gradient: TileGradient, weight: Spread | None, hidden: Spread | None) -> None:
+        self.weight, self.hidden = weight, hidden
         matrix = self.matrix = gradient.matrix
         self.moments = backend_for(matrix, "matrix").moments
         ones = matrix.new_ones(len(matrix), dtype=accumulator_dtype(matrix))
@@ -134,8 +138,6 @@ class Surveyor:
         unit = (matrix[:, :: ceil_div(matrix.shape[1], 64)].abs().amax(1) * self.factor.abs()).amax()
         self.unit = torch.where(unit > 0, unit, self.factor.abs().amax())
         self.scale = self.factor / self.unit
-        self.weight = None if weight is None else spread_of(weight)
-        self.hidden = None if hidden is None else spread_of(hidden)
         blocks = token_blocks(len(matrix))
         block_of_token = torch.arange(len(matrix), device=matrix.device) // blocks[0].stop
         self.in_block = (block_of_token[:, None] == torch.arange(len(blocks), device=matrix.device)).to(ones.dtype)

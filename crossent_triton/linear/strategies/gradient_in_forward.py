@@ -137,7 +137,8 @@ class GradientInForward(Strategy):
         route, whole_rows = problem.route, Tile(tile.rows, problem.classes)
         multiplying = problem.backward.workspace_bytes(problem, whole_rows, route.has_factor_in_forward(problem))
         gradient = tile.rows * padded(problem.classes) * problem.itemsize  # all of the route's that outlives its call
-        return max(route.statistics_and_gradient_bytes(problem, tile), gradient + multiplying)
+        making = route.statistics_and_gradient_bytes(problem, tile)
+        return max(making + problem.backward.bytes_between_tiles(problem, whole_rows), gradient + multiplying)
 
     @classmethod
     def backward_bytes(cls, problem: Problem, tile: Tile) -> int:
