@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class RealModel:
     """A pretrained model in fp32 that stops short of its head. The head's weight and bias are taken in bf16."""
 
     def __init__(self, name: str) -> None:
+        self.name = name
         self.mask_token = AutoTokenizer.from_pretrained(name).mask_token_id
         kind = AutoModelForCausalLM if self.mask_token is None else AutoModelForMaskedLM
         self.model = kind.from_pretrained(name, dtype=torch.float32).to(DEVICE)
@@ -53,6 +55,12 @@ class RealModel:
             hidden.append(self.model(inputs[None]).logits[0, places])
             target.append(labels)
         return Scored(torch.cat(hidden), torch.cat(target))
+
+    @torch.no_grad()
+    def first_tokens(self, text: Path | None, count: int) -> Scored:
+        """Of as many of the text's documents as have `count` tokens to score."""
+        texts = documents(self.name, text, LENGTH + 1)
+        return self.scored(texts[: count // (LENGTH if self.mask_token is None else MASKED)])
 
     def unfused(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         """PyTorch's loss, with its rounding. The matmul is widened by hand, since most CPUs are slow at bf16."""
@@ -122,8 +130,7 @@ def main() -> None:
         }
         report_backbone(real, real.scored(texts[:BACKBONE_DOCUMENTS]), losses)
         if arguments.tokens:
-            with torch.no_grad():
-                scored = real.scored(texts[: arguments.tokens // (LENGTH if real.mask_token is None else MASKED)])
+            scored = real.first_tokens(arguments.text, arguments.tokens)
             print(f"  {len(scored.target)} tokens")
             report_head(real, scored, losses)
 

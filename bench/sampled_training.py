@@ -3,16 +3,14 @@
 import argparse
 from collections.abc import Callable
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from crossent_triton import hf
-from crossent_triton.linear.backward import DenseBackward, sampled_costs
-from crossent_triton.linear.problem import Problem, Tile
 
+from .forced_sampling import forced_sampling
 from .measure import DEVICE
 from .text import add_text_argument, documents
 
@@ -88,10 +86,6 @@ def trained(setup: Setup, training: Tensor, seed: int, tolerance: float | None) 
     return model
 
 
-def half_of_dense(problem: Problem, tile: Tile) -> float:
-    return DenseBackward.seconds(problem, tile, casts_once=False, into_buffer=False) / 2
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.sampled_training", description=__doc__)
     parser.add_argument("--setups", nargs="+", choices=list(SETUPS), default=list(SETUPS))
@@ -102,7 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     ids = torch.cat(documents(PRETRAINED, arguments.text, LENGTH))
     # These heads are too small for sampling to save time, so it would otherwise be left out.
-    with mock.patch.multiple(sampled_costs, expected_saving=half_of_dense, break_even_share=lambda *unused: 0.95):
+    with forced_sampling():
         for name in arguments.setups:
             setup = SETUPS[name]._replace(steps=arguments.steps or SETUPS[name].steps)
             training, held_out = split(ids, setup.classes)

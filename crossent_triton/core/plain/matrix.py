@@ -13,7 +13,7 @@ from ..layout import spans
 # `MOST_PIECES` of them, unless they would have fewer elements than `SMALLEST_PIECE` or more than `LARGEST_PIECE`.
 SMALLEST_PIECE, LARGEST_PIECE, MOST_PIECES = 2**12, 2**20, 64
 # The rows and columns that `moments` and `gather` widen at once, so that they stay in a CPU's cache.
-BLOCK_ROWS, BLOCK_COLUMNS = 256, 1024
+BLOCK_ROWS, BLOCK_COLUMNS = 256, 2048
 
 
 def piece_size(elements: int) -> int:
@@ -104,24 +104,27 @@ def moments(
     If `transposed`, both take the transpose of their left side.
     """
     kept = matrix.shape[transposed]
-    first = first_probes.new_zeros((kept, first_probes.shape[1]))
-    second = None if second_probes is None else second_probes.new_zeros((kept, second_probes.shape[1]))
+
+    def zeros_for(probes: Tensor) -> Tensor:
+        """In the order that lets a CPU's matmul stream along the rows of the matrix, which is up to 3 times faster."""
+        width = probes.shape[1]
+        return probes.new_zeros((width, kept)).t() if transposed else probes.new_zeros((kept, width))
 
     def add_product(total: Tensor, values: Tensor, probes: Tensor, rows: slice, columns: slice) -> None:
         if transposed:
-            total[columns].addmm_(values.t(), probes[rows])
+            total[columns].t().addmm_(probes[rows].t(), values)
         else:
             total[rows].addmm_(values, probes[columns])
 
+    first, second = zeros_for(first_probes), None if second_probes is None else zeros_for(second_probes)
     for rows, columns in itertools.product(spans(len(matrix), BLOCK_ROWS), spans(matrix.shape[1], BLOCK_COLUMNS)):
-        values = matrix[rows, columns].to(first.dtype, copy=True)
+        values = matrix[rows, columns].to(first.dtype)
         if centre is not None:
-            values -= centre[columns]
+            values = values - centre[columns]
         add_product(first, values, first_probes, rows, columns)
         if second is not None and second_probes is not None:
-            if scale is not None:
-                values *= scale[rows, None]
-            add_product(second, values.square_(), second_probes, rows, columns)
+            squares = values.square() if scale is None else (values * scale[rows, None]).square_()
+            add_product(second, squares, second_probes, rows, columns)
     return first, second
 
 
