@@ -106,7 +106,7 @@ def moments(
     kept = matrix.shape[transposed]
 
     def zeros_for(probes: Tensor) -> Tensor:
-        """In the order that lets a CPU's matmul stream along the rows of the matrix, which is up to 3 times faster."""
+        """In the order that lets a CPU's matmul stream along the rows of the matrix."""
         width = probes.shape[1]
         return probes.new_zeros((width, kept)).t() if transposed else probes.new_zeros((kept, width))
 
@@ -116,15 +116,18 @@ def moments(
         else:
             total[rows].addmm_(values, probes[columns])
 
+    centres_afterwards = transposed and second_probes is None  # which saves a copy of each block
     first, second = zeros_for(first_probes), None if second_probes is None else zeros_for(second_probes)
     for rows, columns in itertools.product(spans(len(matrix), BLOCK_ROWS), spans(matrix.shape[1], BLOCK_COLUMNS)):
         values = matrix[rows, columns].to(first.dtype)
-        if centre is not None:
+        if centre is not None and not centres_afterwards:
             values = values - centre[columns]
         add_product(first, values, first_probes, rows, columns)
         if second is not None and second_probes is not None:
             squares = values.square() if scale is None else (values * scale[rows, None]).square_()
             add_product(second, squares, second_probes, rows, columns)
+    if centre is not None and centres_afterwards:
+        first.addr_(centre, first_probes.sum(0), alpha=-1)
     return first, second
 
 
