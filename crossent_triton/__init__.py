@@ -4,6 +4,8 @@ import sys
 
 from .core import call
 from .core.call import TokenStats
+from .core.watch import NotFusedWarning, watch
+from .lazy.fusing import fuse, lazy_logits, unfuse
 from .linear.functional import linear_cross_entropy, linear_divergence, linear_token_stats
 from .logits.binary import binary_cross_entropy_with_logits
 from .logits.functional import cross_entropy, divergence, token_stats
@@ -14,14 +16,19 @@ __version__ = "0.2.0"
 __all__ = [
     "CrossEntropyLoss",
     "LinearCrossEntropyLoss",
+    "NotFusedWarning",
     "TokenStats",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "divergence",
+    "fuse",
+    "lazy_logits",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_token_stats",
     "token_stats",
+    "unfuse",
+    "watch",
 ]
 
 # A pickle names a class by its module. Naming the public one lets the class move without breaking stored results.

@@ -264,6 +264,8 @@ def request_of(options: Checked, statistics_only: bool) -> Request:
         fields.update(reduction=None, stats=True)
     elif options.get("return_stats"):
         fields.update(stats=True, entropy=True, argmax=True)
+    elif options.get("argmax"):  # beside a loss, which no public function asks for
+        fields.update(stats=True)
     if "beta" in options:  # of the statistics, a divergence offers only the entropy
         fields.update(
             divergence=divergence_named_by(options["beta"]), stats=options.get("entropy", False), argmax=False

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -142,3 +143,78 @@ def is_inside_autograd_function() -> bool:
     Gradients are off there, as under `no_grad`. What tells the two apart is that forward-mode gradients are off too.
     """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def current_checkpoint() -> object | None:
+    """Something that identifies the non-reentrant checkpoint which the caller is directly inside, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def keeps_graph() -> bool:
+    """Inside a backward: its `retain_graph`, which a backward within it has to follow."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def never_traced[Function: Callable[..., object]](function: Function) -> Function:
+    """`torch.compiler.disable`, but the compiler is imported at the first call, and not with this package."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+@constant_when_compiling
+def is_tracing_whole_graph() -> bool:
+    """While tracing: whether a graph break would be an error, as under `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import tls
+
+    translator = getattr(tls, "current_tx", None)  # there is none under `torch.export`, which also needs one graph
+    return translator is None or translator.one_graph
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    """Whether FSDP, of either kind, may free the module's gathered parameters. It marks modules so for the compiler."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+# What a subclass of `Tensor` without memory of its own needs. PyTorch documents these, under their private names.
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+
+def without_memory[Subclass: Tensor](
+    kind: type[Subclass], layout: Tensor, dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """A tensor with the sizes and strides of `layout`. C++ code that asks for its memory gets an error."""
+    tensor = Tensor._make_wrapper_subclass(
+        kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor  # type: ignore[return-value]
+
+
+def changes_an_argument(operator: Any) -> bool:
+    """Of an ATen operator, as `__torch_dispatch__` is given it."""
+    return operator._schema.is_mutable
+
+
+def copy_layout(tensor: Tensor, of: Tensor) -> None:
+    """Give a tensor without memory the sizes and strides that its values now have, as after `squeeze_`."""
+    with torch._C._DisableTorchDispatch(), without_subclass_functions(), torch.no_grad():
+        included = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)  # whose `set_` touches no memory
+        try:
+            storage = of.untyped_storage()
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                tensor, storage, of.storage_offset(), of.shape, of.stride()
+            )
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(included)
+
+
+def excluded_dispatch_keys() -> object:
+    """Those that are switched off now. Inside `__torch_dispatch__`, autograd's are among them."""
+    return torch._C._dispatch_tls_local_exclude_set()
+
+
+def excluding(keys: Any) -> AbstractContextManager[None]:
+    """Within the block, only these dispatch keys are switched off."""
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import cast
 
 
-def map_leaves[Leaf, Tree](kind: type[Leaf], function: Callable[[Leaf], object], tree: Tree) -> Tree:
+def map_leaves[Leaf, Tree](
+    kind: type[Leaf] | tuple[type[Leaf], ...], function: Callable[[Leaf], object], tree: Tree
+) -> Tree:
     """A copy of `tree` with `function(leaf)` in place of each instance of `kind`.
 
     It looks inside named tuples and plain tuples, lists and dicts, and returns anything else as it is. PyTorch's pytree

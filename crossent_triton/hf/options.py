@@ -1,24 +1,17 @@
 """The record that `patch` leaves on a model. It is pickled with the model, so its names must not change."""
 
+import contextlib
 import dataclasses
-import weakref
-from typing import Any, NamedTuple, TypedDict
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..lazy.source import HeadKeywords
+
 PATCH = "_crossent_patch"  # the attribute of the model that holds it
-# Every model that has been patched in this process, or copied or loaded with a patch. Some may since be unpatched.
-PATCHED_MODELS: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-class HeadKeywords(TypedDict):
-    """The options of `patch` that only `score_head` takes, and a loss of real logits does not."""
-
-    logits_dtype: torch.dtype | None
-    backward_dtype: torch.dtype | None
-    gradient_tolerance: float | None
-    max_workspace_bytes: int | None
 
 
 class Options(NamedTuple):
@@ -32,6 +25,7 @@ class Options(NamedTuple):
     backward_dtype: torch.dtype | None = None
     max_workspace_bytes: int | None = None
     gradient_tolerance: float | None = None
+    lazy: bool = False
 
     @property
     def changes_results(self) -> bool:
@@ -55,7 +49,8 @@ class Patch:
     options: Options = dataclasses.field(default_factory=Options)
     # Unique to this patch. Another library's wrapper may still call an earlier patch's `forward`, which must not act.
     serial: str = ""
-    failure: str | None = None  # how the model once failed on deferred logits. From then on it is given real ones
+    failure: str | None = None  # how the model once failed on lazy logits. From then on it is given real ones
+    was_applied: bool = False  # whether a loss has got the options that change it, since a trainer last cleared this
 
 
 def patch_of(model: nn.Module) -> Patch | None:
@@ -71,3 +66,36 @@ def options_of(model: nn.Module) -> Options:
     """The options that the model was patched with, or the defaults if it was not."""
     patch = patch_of(model)
     return Options() if patch is None else patch.options
+
+
+@contextlib.contextmanager
+def with_options(model: nn.Module, **changes: Any) -> Iterator[None]:
+    """Within the block, a patched model has these options."""
+    patch = getattr(model, PATCH)
+    options, patch.options = patch.options, patch.options._replace(**changes)
+    try:
+        yield
+    finally:
+        patch.options = options
+
+
+class ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.intercepted: nn.Module | None = None
+
+
+THIS_THREAD = ThisThread()
+
+
+@contextlib.contextmanager
+def standing_aside(model: nn.Module) -> Iterator[None]:
+    """Within the block and in this thread, the model's patch does nothing: its call is being intercepted already."""
+    earlier, THIS_THREAD.intercepted = THIS_THREAD.intercepted, model
+    try:
+        yield
+    finally:
+        THIS_THREAD.intercepted = earlier
+
+
+def stands_aside(model: nn.Module) -> bool:
+    return THIS_THREAD.intercepted is model

@@ -1,57 +1,37 @@
 """`patch` and `unpatch`: what stays on a model is a record of the options, and a wrapper around its `forward`.
 
-The wrapper is pickled with the model, so the classes here, their attributes and `make_replica` keep their names.
+The wrapper is pickled with the model, so the classes here and their attributes keep their names.
 """
 
 import functools
 import inspect
 import types
 import uuid
-import weakref
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..core.options import check_options
 from ..core.torch_internals import MAKE_REPLICA
+from ..core.watch import note_built
 from ..parallel.head_call import forward_name
-from ..parallel.overrides import Method
-from .heads import language_model
-from .interception import Interception, intercept
-from .options import PATCH, PATCHED_MODELS, Options, Patch, patch_of  # pickles of 0.1.0 look for `Patch` in this module
-from .scoring import is_being_scored
+from ..parallel.overrides import Method, WeakMethod, make_replica  # pickles of 0.2.0 look for the last two here
+from .generation import adapt_generation, is_generating
+from .heads import language_models
+from .interception import Interception
+from .options import PATCH, Options, Patch, patch_of, stands_aside  # pickles of 0.1.0 look for `Patch` in this module
 from .trainer import adapt_trainer
 
+OLDEST_TRANSFORMERS = "5.6"
 # Where accelerate keeps the `forward` that `unwrap_model(keep_fp32_wrapper=False)` goes back to.
 BEFORE_AUTOCAST = "_original_forward"
 
 
-class WeakMethod:
-    """A bound method that refers to its model weakly, to be stored on that model.
-
-    An ordinary bound method would make a reference cycle, and keep the model's memory after `del`.
-    """
-
-    def __init__(self, function: Method, model: nn.Module) -> None:
-        self.__func__, self.reference = function, weakref.ref(model)
-
-    @property
-    def __self__(self) -> nn.Module:
-        model = self.reference()
-        if model is None:
-            raise ReferenceError("the patched model has been freed: keep the model, and not only its `forward`")
-        return model
-
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return self.__func__(self.__self__, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.__func__, self.__self__)
-
-
 class PatchedForward:
-    """The function behind a patched model's `forward`, which intercepts the calls that have labels.
+    """The function behind a patched model's `forward`, which intercepts the calls that can be fused.
 
     It acts only while the model holds the patch that it was made for, and otherwise just calls the original.
     """
@@ -75,20 +55,20 @@ class PatchedForward:
         original = self.own or functools.partial(type(model).forward, model)
         patch = patch_of(model)
         labels = args[self.labels_at] if self.labels_at < len(args) else kwargs.get("labels")
-        if labels is None or patch is None or patch.serial != self.serial or is_being_scored(model):
+        # The last is for the `forward` that TRL put on the model before the patch.
+        if patch is None or patch.serial != self.serial or stands_aside(model) or kwargs.get("fused_lm_head"):
             return original(*args, **kwargs)
-        if kwargs.get("fused_lm_head"):  # for the `forward` that TRL put on the model before the patch
+        options = patch.options
+        if labels is None and (not options.lazy or is_generating()):
+            note_built("it was called without labels")
             return original(*args, **kwargs)
-
-        def body(interception: Interception) -> object:
-            return interception.finished(interception.run(original, args, kwargs))
-
-        defers = model.training or patch.options.loss_only_eval
-        return intercept(model, patch.options, defers, body)
+        interception = Interception(model, options, defers=model.training or options.loss_only_eval or options.lazy)
+        return interception.finished(interception.run(original, args, kwargs), has_labels=labels is not None)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
         adapt_trainer()  # this may be a process in which `patch` was never called
+        adapt_generation()
 
 
 class BoundForward(WeakMethod):
@@ -100,10 +80,6 @@ class BoundForward(WeakMethod):
 
     __name__ = "forward"
     __func__: PatchedForward
-
-    def __init__(self, function: Method, model: nn.Module) -> None:
-        super().__init__(function, model)
-        PATCHED_MODELS.add(model)
 
     @property
     def __wrapped__(self) -> Method:
@@ -117,20 +93,10 @@ class BoundForward(WeakMethod):
     __hash__ = WeakMethod.__hash__
 
 
-def make_replica(model: nn.Module) -> nn.Module:
-    """A copy of the model for DataParallel, with `forward` bound to the copy.
-
-    DataParallel copies attributes as they are, which would leave each replica running the original's `forward`.
-    """
-    replica = getattr(type(model), MAKE_REPLICA)(model)
-    if hasattr(model.forward, "__func__"):
-        replica.forward = WeakMethod(model.forward.__func__, replica)
-    return replica
-
-
 def patch[Model: nn.Module](
     model: Model,
     *,
+    lazy: bool = False,
     loss_only_eval: bool = False,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -146,6 +112,7 @@ def patch[Model: nn.Module](
     a `NotFusedWarning` the first time. The model is not run here, so it may be sharded or have no weights yet.
 
     Args:
+        lazy: `outputs.logits` is `lazy_logits`, with or without labels, so that a loss of your own is fused too.
         loss_only_eval: Fuses calls in eval mode too.
         return_stats: Adds `outputs.stats`, the `TokenStats` of each position's prediction.
 
@@ -153,8 +120,12 @@ def patch[Model: nn.Module](
 
     Raises:
         UnsupportedModelError: It is not a transformers model, or has no output layer.
+        ImportError: transformers is too old.
     """
+    if Version(transformers.__version__) < Version(OLDEST_TRANSFORMERS):
+        raise ImportError(f"hf.patch needs transformers {OLDEST_TRANSFORMERS} or later, not {transformers.__version__}")
     options = Options(
+        lazy=lazy,
         loss_only_eval=loss_only_eval,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
@@ -164,11 +135,18 @@ def patch[Model: nn.Module](
         gradient_tolerance=gradient_tolerance,
         max_workspace_bytes=max_workspace_bytes,
     )
-    if not isinstance(loss_only_eval, bool):
-        raise TypeError(f"loss_only_eval must be True or False, got {loss_only_eval!r}")
+    for name, value in (("lazy", lazy), ("loss_only_eval", loss_only_eval)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
     check_options(label_smoothing=label_smoothing, z_loss=z_loss, return_stats=return_stats, **options.head_keywords)
-    inner = language_model(model)
-    unpatch(inner)
+    for inner in language_models(model):
+        install(unpatch(inner), options)
+    adapt_trainer()
+    adapt_generation()
+    return model
+
+
+def install(inner: PreTrainedModel, options: Options) -> None:
     record = Patch(options, serial=uuid.uuid4().hex)
     attributes, name = inner.__dict__, forward_name(inner)
     function = PatchedForward(inner, record, attributes.get(name))
@@ -178,8 +156,6 @@ def patch[Model: nn.Module](
     attributes[name] = BoundForward(function, inner)
     attributes[PATCH] = record
     attributes[MAKE_REPLICA] = WeakMethod(make_replica, inner)
-    adapt_trainer()
-    return model
 
 
 def unpatch[Model: nn.Module](model: Model) -> Model:

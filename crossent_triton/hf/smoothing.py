@@ -6,31 +6,23 @@ With that option, a trainer withholds the labels from the model, and gives the l
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
+from ..core.watch import report_not_fused
 from ..parallel.head_call import forward_name
 from ..parallel.overrides import Method, overriding
-from .interception import Interception, intercept, next_labels
-from .options import Options
-from .refusals import warn_once
+from .interception import Interception
+from .loss import next_labels
+from .options import Options, standing_aside
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, Trainer
     from transformers.utils import ModelOutput
-
-
-def wrapped(original: Method, method: Method) -> Method:
-    """A function to put on a class in place of `original`. It calls `method(original, ...)`."""
-
-    @functools.wraps(original)
-    def wrapper(*args: object, **kwargs: object) -> object:
-        return method(original, *args, **kwargs)
-
-    return wrapper
 
 
 def why_smoothing_is_not_fused(trainer: Trainer) -> str | None:
@@ -64,23 +56,23 @@ def with_fused_smoothing(
     smoother, labels = trainer.label_smoother, inputs.get("labels")
     reason = why_smoothing_is_not_fused(trainer)
     call = functools.partial(compute_loss, trainer, model, inputs, return_outputs, num_items_in_batch)
-    if reason is not None and inner.training:
-        warn_once(inner, reason)
+    if reason is not None and inner.training and not options.lazy:
+        report_not_fused(inner, reason, is_training=True)
     if reason is not None or smoother is None or labels is None:
         return call()
     options = options._replace(label_smoothing=smoother.epsilon)
     target = next_labels(labels, smoother.ignore_index) if shifts else labels
+    # Older releases take the mean over each batch by itself, also when they accumulate gradients.
+    normalizer = num_items_in_batch if "num_items_in_batch" in inspect.signature(smoother).parameters else None
 
     def forward(replaced: Callable[..., ModelOutput], *args: object, **kwargs: object) -> object:
-        def body(interception: Interception) -> object:
-            outputs = interception.run(replaced, args, {**kwargs, "return_dict": True})
-            loss = interception.loss(outputs["logits"], target, num_items_in_batch, ignore_index=smoother.ignore_index)
-            return interception.finished(type(outputs)(**{**outputs, "loss": loss}))
-
         if kwargs.get("fused_lm_head"):  # TRL's second call, for its metrics
             return replaced(*args, **kwargs)
-        defers = inner.training or options.loss_only_eval
-        return intercept(inner, options, defers, body)
+        interception = Interception(inner, options, defers=inner.training or options.loss_only_eval or options.lazy)
+        with standing_aside(inner):
+            outputs = interception.run(replaced, args, {**kwargs, "return_dict": True})
+        loss = interception.loss.of(outputs["logits"], target, normalizer, ignore_index=smoother.ignore_index)
+        return interception.finished(type(outputs)(**{**outputs, "loss": loss}))
 
     def loss_from_outputs(
         outputs: Mapping[str, Tensor], labels: Tensor, shift_labels: bool = False, **unused: object

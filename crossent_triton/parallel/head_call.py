@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..core.torch_internals import forward_hooks, has_backward_hooks, has_forward_hooks
 from ..core.tree import map_leaves
 from .dtensor import is_dtensor, placements, whole
-from .overrides import Method, overriding, own_method
+from .overrides import overriding, own_method
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -59,14 +59,21 @@ def why_output_is_needed(module: nn.Module) -> str | None:
         return "has a hook on its output"
     if "_hf_hook" in module.__dict__ and not is_accelerate_hook(module._hf_hook):
         return "has a hook on its output"
+    return why_forward_is_replaced(module)
+
+
+def why_forward_is_replaced(module: nn.Module) -> str | None:
+    """Worded as above. None if the module's `forward` still computes what its class's does."""
     own = own_method(module, forward_name(module))
     if own is None or getattr(own, "__func__", None) is type(module).forward or has_tensor_parallel_forward(module):
+        return None
+    if origin(getattr(own, "__func__", None)) == "crossent_triton.lazy.fusing":
         return None
     return "has had its `forward` replaced"
 
 
-def why_not_plain_linear(head: nn.Module) -> str | None:
-    """Why the head's weight and bias cannot stand for a call of it, or None if they can. Worded as above."""
+def why_not_linear(head: nn.Module) -> str | None:
+    """Why the head's weight and bias cannot stand for its `forward`, or None if they can. Worded as above."""
     if type(head).forward is not nn.Linear.forward:
         return f"is a {type(head).__module__}.{type(head).__name__}, not a Linear"
     weight = cast(Tensor, head.weight)
@@ -75,7 +82,12 @@ def why_not_plain_linear(head: nn.Module) -> str | None:
         return "is quantised"
     if is_dtensor(weight) and any(getattr(each, "dim", None) in (1, -1) for each in weight.placements):
         return "is split along its hidden dimension"
-    return why_output_is_needed(head)
+    return why_forward_is_replaced(head)
+
+
+def why_not_plain_linear(head: nn.Module) -> str | None:
+    """The same for a whole call of it, with its hooks."""
+    return why_not_linear(head) or why_output_is_needed(head)
 
 
 def is_plain_linear(head: nn.Module) -> bool:
@@ -91,20 +103,28 @@ def empty_output_from(result: object) -> Tensor:
     return tensors[0].flatten()[:0, None].clone()  # cloned, because FSDP warns of an output that is a view
 
 
-def in_place_of_forward(module: nn.Module, compute: Callable[..., Result], call: Callable[[], Tensor]) -> Result:  # noqa: UP047
-    """Run `call()`, which calls `module`, with `compute(forward, *arguments)` in place of the module's `forward`.
+def is_wrapped(head: nn.Module) -> bool:
+    """Whether a call of the head does more than run its `forward`."""
+    return has_forward_hooks(head) or forward_name(head) != "forward" or has_tensor_parallel_forward(head)
 
-    Returns the result of `compute`, with any DTensors in it gathered.
 
-    FSDP and ZeRO-3 gather parameters for backward when the gradient of a module's output arrives. So the module still
-    returns an output, an empty one, and its sum (zero) is added to each differentiable tensor of the result. Backward
-    then passes the module's hooks before it reaches the code that needs the parameters.
+def placed_input(head: nn.Module, hidden: Tensor) -> Tensor:
+    """The head's input as a DTensor, if a wrapper of the `forward` that we replace would have made it one."""
+    if is_dtensor(hidden) or not has_tensor_parallel_forward(head):
+        return hidden
+    mesh = cast("DTensor", head.weight).device_mesh
+    return torch.distributed.tensor.DTensor.from_local(hidden, mesh, placements([None] * mesh.ndim))
+
+
+def call_for_empty_output(module: nn.Module, forward: Callable[..., Tensor], call: Callable[[], Tensor]) -> Tensor:
+    """Run `call()`, which calls `module`, with `forward(replaced, *arguments)` in place of the module's own.
+
+    FSDP and ZeRO-3 gather parameters for backward when the gradient of a module's output arrives. So `forward` still
+    returns an output, an empty one. This returns what the hooks make of it, for backward to pass through.
     """
-    results: list[Result] = []
 
-    def forward(replaced: Method, *args: object, **kwargs: object) -> Tensor:
-        results.append(map_leaves(Tensor, whole, compute(replaced, *args, **kwargs)))
-        output = empty_output_from(results[0])
+    def as_hooks_expect(*args: object, **kwargs: object) -> Tensor:
+        output = forward(*args, **kwargs)
         weight = getattr(module, "weight", None) if isinstance(module, nn.Linear) else None
         if weight is None or not is_dtensor(weight) or has_tensor_parallel_forward(module):
             return output
@@ -112,9 +132,24 @@ def in_place_of_forward(module: nn.Module, compute: Callable[..., Result], call:
         mesh = weight.device_mesh
         return torch.distributed.tensor.DTensor.from_local(output, mesh, placements([1] * mesh.ndim))
 
-    with overriding(module, forward_name(module), forward):
+    with overriding(module, forward_name(module), as_hooks_expect):
         output = call()
-    zero = (output.to_local() if is_dtensor(output) else output).sum()
+    return output.to_local() if is_dtensor(output) else output
+
+
+def in_place_of_forward(module: nn.Module, compute: Callable[..., Result], call: Callable[[], Tensor]) -> Result:  # noqa: UP047
+    """Run `call()`, which calls `module`, with `compute(forward, *arguments)` in place of the module's `forward`.
+
+    Returns the result of `compute`, with any DTensors in it gathered. The sum of the module's empty output (zero) is
+    added to each differentiable tensor in it, so that backward passes the hooks before it needs the parameters.
+    """
+    results: list[Result] = []
+
+    def forward(*args: object, **kwargs: object) -> Tensor:
+        results.append(map_leaves(Tensor, whole, compute(*args, **kwargs)))
+        return empty_output_from(results[0])
+
+    zero = call_for_empty_output(module, forward, call).sum()
     return map_leaves(Tensor, lambda each: each + zero.to(each.device) if each.requires_grad else each, results.pop())
 
 
@@ -123,14 +158,6 @@ def inside_call(head: nn.Module, hidden: Tensor, score: Callable[[Tensor], Resul
 
     `score` returns a tensor or tuples of them. A head without hooks or wrappers does not have to be called.
     """
-    is_tensor_parallel = has_tensor_parallel_forward(head)
-    if not (is_tensor_parallel or has_forward_hooks(head) or forward_name(head) != "forward"):
+    if not is_wrapped(head):
         return score(hidden)
-
-    def compute(forward: Method, hidden: Tensor) -> Result:
-        if is_tensor_parallel and not is_dtensor(hidden):  # the wrapper that we replace would have made it one
-            mesh = cast("DTensor", head.weight).device_mesh
-            hidden = torch.distributed.tensor.DTensor.from_local(hidden, mesh, placements([None] * mesh.ndim))
-        return score(hidden)
-
-    return in_place_of_forward(head, compute, lambda: head(hidden))
+    return in_place_of_forward(head, lambda forward, hidden: score(placed_input(head, hidden)), lambda: head(hidden))

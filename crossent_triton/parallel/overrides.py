@@ -1,15 +1,16 @@
-"""Replacing a module's method for one thread and one call, while other threads go on using the module."""
+"""Replacing a module's method: for good, or for one thread and one call while other threads go on using the module."""
 
 import contextlib
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
-from ..core.torch_internals import children_of
+from ..core.torch_internals import MAKE_REPLICA, children_of
 
 # A method of another library's class, whose arguments and result we only pass along.
 Method = Callable[..., object]
@@ -111,3 +112,47 @@ def standing_in(parent: nn.Module, child: nn.Module, method: Method) -> Iterator
     finally:
         for name in names:
             children[name] = child
+
+
+class WeakMethod:
+    """A bound method that refers to its model weakly, to be stored on that model.
+
+    An ordinary bound method would make a reference cycle, and keep the model's memory after `del`.
+    """
+
+    def __init__(self, function: Method, model: nn.Module) -> None:
+        self.__func__, self.reference = function, weakref.ref(model)
+
+    @property
+    def __self__(self) -> nn.Module:
+        model = self.reference()
+        if model is None:
+            raise ReferenceError("the model has been freed: keep the model, and not only its `forward`")
+        return model
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.__func__, self.__self__)
+
+
+def make_replica(model: nn.Module) -> nn.Module:
+    """A copy of the model for DataParallel, with `forward` bound to the copy.
+
+    DataParallel copies attributes as they are, which would leave each replica running the original's `forward`.
+    """
+    replica = getattr(type(model), MAKE_REPLICA)(model)
+    if hasattr(model.forward, "__func__"):
+        replica.forward = WeakMethod(model.forward.__func__, replica)
+    return replica
+
+
+def wrapped(original: Method, method: Method) -> Method:
+    """A function to put on a class in place of `original`. It calls `method(original, ...)`."""
+
+    @functools.wraps(original)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return method(original, *args, **kwargs)
+
+    return wrapper

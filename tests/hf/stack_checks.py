@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,6 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import crossent_triton as ct
 from crossent_triton import hf
 from crossent_triton.parallel.dtensor import whole
 
@@ -82,12 +85,12 @@ def fused():
     assert heads, "our linear function did not run"
 
 
-def check_steps(reference, model, data_mesh=None, loss=own_loss, reference_loss=own_loss, tolerance=1e-4):
+def check_steps(reference, model, data_mesh=None, loss=own_loss, reference_loss=own_loss, tolerance=1e-4, watch=fused):
     replicas, replica = (1, 0) if data_mesh is None else (data_mesh.size(), data_mesh.get_local_rank())
     optimizers = [torch.optim.SGD(each.parameters(), lr=RATE, foreach=False) for each in (reference, model)]
     for joint, mine in batches(replicas, replica):
         (expected := reference_loss(reference, **joint)).backward()
-        with fused():
+        with watch():
             (actual := loss(model, **mine)).backward()
         total = actual.detach() / dist.get_world_size()
         dist.all_reduce(total)
@@ -173,17 +176,102 @@ def fsdp2_with_lora_on_the_head():
         check_steps(reference, patch(fsdp(model, mesh, *units)), mesh)
 
 
+def masked_loss(model, labels, num_items_in_batch, **inputs):
+    """The model takes a mean, so the ranks need equal counts."""
+    return model(**inputs, labels=inputs["input_ids"]).loss
+
+
 @check
-def fsdp2_unit_around_the_head_warns():
-    mesh, inputs, losses = mesh_of(), batch(), []
-    with warnings.catch_warnings(record=True) as given:
-        warnings.simplefilter("always")
-        for prepare in (hf.unpatch, patch):
-            model = tiny_model("bert", MASKED, tie_word_embeddings=False)
-            losses.append(prepare(fsdp(model, mesh, "cls"))(**inputs).loss)
-            losses[-1].backward()
-    (reason,) = (str(each.message) for each in given if each.category is hf.NotFusedWarning)
-    assert losses[0] == losses[1] and "FSDP unit" in reason
+def fsdp2_unit_around_the_head():
+    def bert():
+        no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        return tiny_model("bert", MASKED, tie_word_embeddings=False, vocab_size=600, **no_dropout)
+
+    mesh = mesh_of()
+    check_steps(bert(), patch(fsdp(bert(), mesh, "cls")), mesh, masked_loss, masked_loss)
+
+
+@check
+def fsdp1_with_the_head_as_a_unit():
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    for prepare, loss in ((patch, own_loss), (patch_lazily, loss_of_logits)):
+        reference, model, options = granite(), granite(), {"device_id": torch.device(DEVICE), "use_orig_params": True}
+        model.lm_head = FSDP(model.lm_head, **options)
+        model = FSDP(prepare(model), **options)
+        joint, mine = next(batches(dist.get_world_size(), dist.get_rank()))
+        own_loss(reference, **joint).backward()
+        with fused():
+            loss(model, **mine).backward()
+        with FSDP.summon_full_params(model, with_grads=True):
+            for (name, theirs), ours in zip(reference.named_parameters(), model.parameters(), strict=True):
+                assert_same_gradient(name, ours.grad, theirs.grad, 1e-4)
+
+
+def patch_lazily(model):
+    return hf.patch(model, lazy=True, max_workspace_bytes=BUDGET)
+
+
+def fuse_head(model):
+    ct.fuse(model.get_output_embeddings(), max_workspace_bytes=BUDGET)
+    return model
+
+
+def loss_of_logits(model, labels, num_items_in_batch, **inputs):
+    """As a trainer computes it, once the model's call has ended."""
+    logits = model(**inputs).logits[:, :-1].float()
+    return F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+
+def loss_row_by_row(model, labels, num_items_in_batch, **inputs):
+    logits, target = model(**inputs).logits[:, :-1], labels[:, 1:]
+    picked = logits.gather(-1, target.clamp(min=0)[..., None])[..., 0]
+    return (torch.stack([row.logsumexp(-1) for row in logits]) - picked)[target >= 0].sum() / num_items_in_batch
+
+
+def loss_of_built_logits(model, labels, num_items_in_batch, **inputs):
+    logits = model(**inputs).logits[:, :-1].clamp(-1e4, 1e4)
+    return F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+
+def built():
+    return warnings.catch_warnings(action="ignore", category=hf.NotFusedWarning)
+
+
+LAZY_CASES = [
+    (patch_lazily, loss_of_logits, fused),
+    (fuse_head, loss_row_by_row, fused),
+    (patch_lazily, loss_of_built_logits, built),
+]
+
+
+@check
+def lazy_under_ddp():
+    for (prepare, loss, watch), finds in itertools.product(LAZY_CASES, (False, True)):
+        model = nn.parallel.DistributedDataParallel(
+            prepare(granite(tie_word_embeddings=True)), find_unused_parameters=finds
+        )
+        check_steps(granite(tie_word_embeddings=True), model, mesh_of(), loss, watch=watch)
+
+
+@check
+def lazy_under_fsdp2():
+    mesh = mesh_of()
+    for (prepare, loss, watch), tied in itertools.product(LAZY_CASES, (True, False)):
+        units = ["model.layers.0"] if tied else ["lm_head"]
+        model = fsdp(prepare(granite(tie_word_embeddings=tied)), mesh, *units, reshard_after_forward=True)
+        check_steps(granite(tie_word_embeddings=tied), model, mesh, loss, watch=watch)
+
+
+@check
+def lazy_under_tensor_parallelism():
+    for loss, watch in ((loss_of_logits, fused), (loss_row_by_row, fused), (loss_of_built_logits, built)):
+        style = ColwiseParallel(output_layouts=Replicate())
+        model = parallelize_module(patch_lazily(granite()), mesh_of(), {"lm_head": style})
+        check_steps(granite(), model, loss=loss, watch=watch)
+    model, inputs = parallelize_module(fuse_head(granite()), mesh_of(), {"lm_head": style}), batch()
+    with pytest.warns(hf.NotFusedWarning, match="tensor parallelism"):
+        torch.testing.assert_close(model(**inputs).loss, granite()(**inputs).loss)
 
 
 def distilled_from(teacher):
@@ -202,6 +290,14 @@ def fsdp2_divergence():
 def tensor_parallel():
     style = ColwiseParallel(output_layouts=Replicate())
     check_steps(granite(), parallelize_module(patch(granite()), mesh_of(), {"lm_head": style}))
+
+
+@check
+def tensor_parallel_student_and_a_teacher_with_other_padding():
+    for classes in (640, 590):
+        teacher, style = tiny_model("gemma2", vocab_size=classes), ColwiseParallel(output_layouts=Replicate())
+        student = parallelize_module(patch(granite(), 1.5 * BUDGET), mesh_of(), {"lm_head": style})
+        check_steps(granite(), student, None, distilled_from(teacher), distilled_from(teacher))
 
 
 @check

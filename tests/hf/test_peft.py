@@ -7,7 +7,7 @@ import torch
 
 from crossent_triton import hf
 
-from .test_deferred import check_warns_once
+from .test_model_code import check_warns_once
 from .tiny_models import BUDGET, LENGTH, ROWS, assert_fused_step, assert_same_step, batch, step, tiny_model
 
 peft = pytest.importorskip("peft")

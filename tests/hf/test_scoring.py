@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import crossent_triton as ct
 from crossent_triton import hf
 
 from .tiny_models import (
@@ -93,7 +94,7 @@ def with_hook(model):
 
 
 def test_token_stats_of_a_head_that_cannot_be_fused():
-    with pytest.warns(hf.NotFusedWarning, match="a hook on its output"):
+    with pytest.warns(hf.NotFusedWarning, match="`abs`"):
         check_token_stats(with_hook(tiny_model("granite")), batch())
 
 
@@ -190,3 +191,68 @@ def test_divergence_takes_a_count_with_one_dimension_as_the_patch_does(heads):
     count = torch.tensor([7], device=inputs["labels"].device)
     losses = [hf.divergence(student, teacher, **inputs, num_items_in_batch=each) for each in (count, 7)]
     torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_token_stats_takes_what_the_linear_function_does(is_fused, recwarn):
+    model, inputs = tiny_model("llama"), batch()
+    labels, ids = inputs.pop("labels"), inputs["input_ids"]
+    head = model.model(**inputs).last_hidden_state, model.lm_head.weight
+    model = model if is_fused else with_hook(model)
+    several, temperature = torch.stack([labels, ids + 1], -1), ids / 50
+    for target, options in (
+        (several, {}),
+        (labels, {"support": torch.stack([ids, ids + 7], -1), "temperature": temperature}),
+        (ids, {"ignore_index": int(ids[0, 3]), "argmax": True, "max_workspace_bytes": BUDGET}),
+    ):
+        for name, shift in (("labels", 1), ("shift_labels", 0)):
+            found = hf.token_stats(model, **inputs, **{name: target}, **options)
+            if is_fused:
+                expected = ct.linear_token_stats(*head, target, shift=shift, **options)
+            else:  # the hook changes the logits
+                logits = model(**inputs).logits
+                expected = ct.linear_token_stats(
+                    logits, torch.eye(VOCABULARY, device=ids.device), target, shift=shift, **options
+                )
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("keyword", ["shift", "softcap", "token_weight", "normalizer", "vocab_size", "z_loss"])
+def test_no_keyword_of_the_linear_functions_is_swallowed(keyword):
+    model = tiny_model("llama")
+    for function, models in ((hf.token_stats, [model]), (hf.divergence, [model, model])):
+        with pytest.raises(TypeError, match=f"does not take {keyword}"):
+            function(*models, **batch(), **{keyword: 1})
+
+
+def test_divergence_for_each_token_and_with_shifted_labels(heads):
+    student, teacher, inputs = tiny_model("granite"), tiny_model("gemma2"), batch()
+    mean, target = hf.divergence(student, teacher, **inputs), target_of(inputs.pop("labels"))
+    each = hf.divergence(student, teacher, **inputs, shift_labels=target, reduction="none")
+    assert torch.equal(each > 0, target != -100)
+    torch.testing.assert_close(each.sum() / (target != -100).sum(), mean)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_teacher_with_a_longer_prompt(is_fused, recwarn):
+    student, teacher, inputs = tiny_model("granite"), tiny_model("gemma2"), batch()
+    teacher = teacher if is_fused else with_hook(teacher)
+    inputs["labels"][:, 0] = -100
+    longer = torch.cat([batch()["input_ids"], inputs["input_ids"]], 1)
+    own_inputs = {"input_ids": longer, "labels": F.pad(inputs["labels"], (9, 0), value=-100)}
+    own, other = (
+        student(**inputs).logits.double().log_softmax(-1),
+        teacher(longer).logits[:, 9:].double().log_softmax(-1),
+    )
+    expected = (other.exp() * (other - own)).sum(-1)[target_of(inputs["labels"]) != -100].mean()
+    torch.testing.assert_close(hf.divergence(student, teacher, **inputs, teacher_inputs=own_inputs), expected.float())
+    with pytest.raises(ValueError, match="must count the same tokens"):
+        hf.divergence(student, teacher, **inputs, teacher_inputs={**own_inputs, "labels": longer})
+
+
+def test_a_teacher_with_another_tokenizer_warns(recwarn):
+    student = tiny_model("llama", bos_token_id=5, eos_token_id=5)
+    hf.divergence(student, tiny_model("llama", vocab_size=640, bos_token_id=5, eos_token_id=7), **batch())
+    assert not [each for each in recwarn if "tokenizers" in str(each.message)]
+    with pytest.warns(UserWarning, match="different tokenizers"):
+        hf.divergence(student, tiny_model("llama", vocab_size=640, bos_token_id=0, eos_token_id=0), **batch())

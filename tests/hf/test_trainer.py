@@ -141,3 +141,26 @@ def test_so_does_a_wrapper_of_the_users_own(tmp_path):
 
     options = arguments(transformers.TrainingArguments, tmp_path)
     assert transformers.Trainer(Wrapper(hf.patch(tiny_model("llama"))), options).evaluate(rows(4))["eval_loss"] > 0
+
+
+@pytest.mark.parametrize("loss_only_eval", [False, True])
+def test_a_seq2seq_trainer_that_generates_and_smooths(loss_only_eval, tmp_path):
+    def evaluated(model):
+        options = arguments(transformers.Seq2SeqTrainingArguments, tmp_path, label_smoothing_factor=0.2)
+        options.predict_with_generate, options.generation_max_length = True, 3
+        return transformers.Seq2SeqTrainer(model, options).predict(rows(4)).metrics["test_loss"]
+
+    expected = evaluated(tiny_model("t5", SEQ2SEQ))
+    assert evaluated(hf.patch(tiny_model("t5", SEQ2SEQ), loss_only_eval=loss_only_eval)) == pytest.approx(
+        expected, 1e-5
+    )
+    assert evaluated(hf.patch(tiny_model("t5", SEQ2SEQ), loss_only_eval=loss_only_eval, z_loss=0.1)) > expected + 1
+
+
+def test_ligers_other_kernels_leave_the_loss_ours(tmp_path, heads):
+    pytest.importorskip("liger_kernel")
+    expected = trained(trainer_of(hf.patch(tiny_model("llama"), z_loss=0.1), tmp_path))
+    config = dict.fromkeys(("rope", "rms_norm", "swiglu"), False)  # which would change transformers for good
+    model = hf.patch(tiny_model("llama"), z_loss=0.1)
+    assert_same_run(trained(trainer_of(model, tmp_path, use_liger_kernel=True, liger_kernel_config=config)), expected)
+    assert len(heads) == 6

@@ -1,10 +1,12 @@
 """TRL's trainers give the same curves and metrics on our head as on their own."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 
+import crossent_triton as ct
 from crossent_triton import hf
 
 from ..oracle import DEVICE
@@ -241,3 +243,66 @@ def test_a_version_that_does_not_fit_is_refused(change, monkeypatch):
     with pytest.raises(ImportError, match=f"does not fit TRL {trl.__version__}: .*{reason}"):
         hf.patch_trl()
     assert getattr(utils, "_ChunkedLogProbFunction", Other) is Other
+
+
+def test_orpo_computes_its_own_loss_from_lazy_logits(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    def orpo(student):
+        options = arguments(ORPOConfig, tmp_path, remove_unused_columns=False)
+        data = texts("prompt", "chosen", "rejected")
+        return ORPOTrainer(student, options, train_dataset=data, processing_class=tokenizer())
+
+    expected = trained(orpo(model()))
+    lazy = hf.patch(model(), lazy=True, max_workspace_bytes=2 * BUDGET)
+    with ct.watch() as seen:
+        assert_same_run(trained(orpo(lazy), fused=True), expected)
+    assert seen.fused >= 6 and not seen.built
+    hf.patch_trl()
+    with pytest.warns(hf.NotFusedWarning, match="a step of ORPOTrainer did not use the model's own loss"):
+        orpo(hf.patch(model())).train()
+
+
+def test_a_cap_that_trl_does_not_know_of_is_the_models_own(heads):
+    fused, inputs = tiny_model("recurrent_gemma", logits_soft_cap=2.0), batch()
+    expected = fused(**inputs).loss
+    trl.trainer.utils.add_fused_lm_head(fused)
+    hf.patch_trl()
+    torch.testing.assert_close(fused(**inputs, fused_lm_head=True).loss, expected)
+
+
+def test_a_head_that_trl_cannot_express_warns():
+    fused = tiny_model("bert")
+    trl.trainer.utils.add_fused_lm_head(fused)
+    hf.patch_trl()
+    with pytest.warns(UserWarning, match="may do more between its backbone and its logits"):
+        fused(**batch(), fused_lm_head=True)
+
+
+def test_an_older_release_that_lacks_the_last_argument_fits(monkeypatch):
+    utils, own = trl.trainer.utils, trl.trainer.utils._ChunkedLogProbFunction
+
+    class Older:
+        apply = own.apply
+
+        def forward():
+            pass
+
+    signature = inspect.signature(own.forward)
+    Older.forward.__signature__ = signature.replace(parameters=list(signature.parameters.values())[:-1])
+    monkeypatch.setattr(utils, "_ChunkedLogProbFunction", Older)
+    hf.patch_trl()
+    assert isinstance(utils._ChunkedLogProbFunction, hf.trl_seam.LogProbs)
+    hf.unpatch_trl()
+
+
+def test_activation_offloading_leaves_a_patched_model_fused(heads):
+    from trl.models.activation_offloading import NoOpManager
+
+    # These are the hooks with which `get_act_offloading_ctx_manager` exempts the head. That needs an accelerator.
+    fused, exempt = hf.patch(model()), NoOpManager()
+    fused.lm_head.register_forward_pre_hook(lambda *unused: exempt.__enter__())
+    fused.lm_head.register_forward_hook(lambda *unused: exempt.__exit__(), always_call=True)
+    with torch.autograd.graph.save_on_cpu():
+        assert fused(**batch()).logits is None

@@ -7,7 +7,8 @@ import transformers
 from torch.profiler import ProfilerActivity, profile
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from crossent_triton.hf import interception, scoring, trl_seam
+from crossent_triton.hf import trl_seam
+from crossent_triton.lazy import recipe
 from crossent_triton.linear.functional import score_head
 
 from ..oracle import DEVICE
@@ -69,7 +70,7 @@ def watch_heads(monkeypatch):
         heads.append(head)
         return score_head(head, *args, **kwargs)
 
-    for module in (interception, scoring, trl_seam):
+    for module in (recipe, trl_seam):
         monkeypatch.setattr(module, "score_head", watched)
     return heads
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -10,6 +11,7 @@ from crossent_triton import LinearCrossEntropyLoss, hf
 
 from ..oracle import DEVICE
 from .stack_checks import (
+    LAZY_CASES,
     RATE,
     assert_same_gradient,
     batches,
@@ -17,8 +19,11 @@ from .stack_checks import (
     distilled_from,
     fused,
     granite,
+    loss_of_logits,
+    masked_loss,
     own_loss,
     patch,
+    patch_lazily,
     shared_folder,
     stats_loss,
     with_lora,
@@ -79,14 +84,11 @@ def zero3_with_lora_on_the_head():
 
 @check
 def zero3_masked_model():
-    def loss(model, labels, num_items_in_batch, **inputs):  # the model takes a mean, so the ranks need equal counts
-        return model(**inputs, labels=inputs["input_ids"]).loss
-
     for family in ("xlm-roberta", "esm"):  # ESM's bias belongs to the module around its head
         model = tiny_model(family, MASKED, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
         if family == "esm":
             model.esm.contact_head.requires_grad_(False)
-        check_zero(copy.deepcopy(model), patch(model), loss, loss)
+        check_zero(copy.deepcopy(model), patch(model), masked_loss, masked_loss)
 
 
 class WithLossModule(nn.Module):
@@ -146,3 +148,30 @@ def zero3_divergence():
     _mode, model, sharded = loaded_under_zero3(reference, teacher)
     sharded, *_ = deepspeed().initialize(model=sharded, config=CONFIG)
     check_zero(reference, patch(model, MIXTURE_BUDGET), distilled_from(sharded), distilled_from(teacher))
+
+
+@check
+def zero3_lazy():
+    for (prepare, loss, watch), tied in zip(LAZY_CASES, (False, True, False), strict=True):
+        check_zero(granite(tie_word_embeddings=tied), prepare(granite(tie_word_embeddings=tied)), loss, watch=watch)
+
+
+@check
+def lazy_with_deepspeeds_accumulation_and_step():
+    """Without `engine.backward`, DeepSpeed divides the gradient of the model's output by the accumulated steps."""
+    config = CONFIG | {"gradient_accumulation_steps": 2}
+    _, mine = next(batches(dist.get_world_size(), dist.get_rank()))
+    gradients = []
+    for model in (granite(), patch_lazily(granite())):
+        engine, *_ = deepspeed().initialize(
+            model=model, optimizer=torch.optim.SGD(model.parameters(), RATE), config=config
+        )
+        for _ in range(2):
+            with torch.no_grad():
+                logits = engine(mine["input_ids"]).logits
+            loss_of_logits(engine, **mine).backward()
+            gradients.append(deepspeed().utils.safe_get_full_grad(model.lm_head.weight).clone())
+            engine.step()
+    assert_same_gradient("lm_head", gradients[3], gradients[1], 1e-4)
+    with pytest.raises(RuntimeError, match="their head has changed since"):
+        logits.argmax(-1)

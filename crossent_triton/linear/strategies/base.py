@@ -19,6 +19,7 @@ from ...core.call import (
     scores_of,
 )
 from ...core.definition import Step
+from ...core.watch import note_fused
 from ...kernels.arguments import PerToken
 from .. import costs
 from ..head import Head
@@ -84,6 +85,7 @@ class Strategy(Step[Head]):
 
     def start_forward(self, call: Call[Head]) -> tuple[Route, Saved, PerToken]:
         """The route over forward's tiles, and empty buffers for what is saved and for the taken tokens' results."""
+        note_fused()
         plan, count = self.plan, self.plan.tokens.size
         found = new_row_statistics(call, plan.route, plan.saved_tokens)
         if plan.saved_tokens > count:  # a traced call has rows to spare. Zeros keep these small outputs repeatable

@@ -73,6 +73,12 @@ def per_token(model, logits, labels):
     return (losses * torch.linspace(0, 0.01, len(losses), device=DEVICE)).sum()
 
 
+def insists_on_a_tensor(model, logits):
+    if not isinstance(logits, torch.Tensor):
+        raise TypeError("not a tensor")
+    return logits
+
+
 FUSED = {
     "a trainable bias under a cap": after(lambda model, z: 3 * torch.tanh((z + model.offsets) / 2)),
     "a buffer as bias, after a scale": after(lambda model, z: model.fixed + z.float() * 0.3),
@@ -83,6 +89,9 @@ FUSED = {
     "a mask of tokens": masked_tokens,
     "a weight for each token": per_token,
     "class weights and smoothing": lambda model, z, labels: flat(z, labels, weight=model.fixed, label_smoothing=0.1),
+    "a check that they are a tensor": after(insists_on_a_tensor),
+    "classes second": lambda model, z, labels: F.cross_entropy(z.transpose(1, 2), labels),
+    "a z-loss of its own": lambda model, z, labels: usual(model, z, labels) + 0.1 * z.logsumexp(-1).mean(),
     "two losses": lambda model, z, labels: usual(model, z, labels) + flat(z[:, :-2] / 2, labels[:, 2:]),
 }
 
@@ -121,27 +130,18 @@ def read_without_gradient(model, logits, labels):
     return usual(model, logits, labels) / highest
 
 
-def insists_on_a_tensor(model, logits):
-    if not isinstance(logits, torch.Tensor):
-        raise TypeError("not a tensor")
-    return logits
-
-
 NOT_FUSED = {
     "`clamp`": after(lambda model, z: z.clamp(-5, 5)),
-    "`__mul__`": after(lambda model, z: z * model.offsets),
-    "`__rmul__`": after(lambda model, z: -1.0 * z),
-    "`__add__`": after(lambda model, z: z.tanh() + model.offsets),
+    "for `mul`": after(lambda model, z: z * model.offsets),
+    "`mul`": after(lambda model, z: -1.0 * z),
+    "`add`": after(lambda model, z: z.tanh() + model.offsets),
     "`__getitem__`": after(lambda model, z: z[..., 1:]),
     "`__setitem__`": edited_through_a_view,
     "`cat`": after(lambda model, z: torch.cat([z, z], -1)),
-    "`transpose`": lambda model, z, labels: F.cross_entropy(z.transpose(1, 2), labels),
-    "`logsumexp`": lambda model, z, labels: usual(model, z, labels) + 0.1 * z.logsumexp(-1).mean(),
     "`max`": read_without_gradient,
-    "a view has changed": scaled_through_a_view,
+    "after a view": scaled_through_a_view,
     "class indices": lambda model, z, labels: F.cross_entropy(z[0], model.fixed.softmax(0).expand(9, -1)),
-    "autograd.Function": lambda model, z, labels: usual(model, z, labels) + Doubled.apply(z).square().mean(),
-    "as a tensor": after(insists_on_a_tensor),
+    "`square`": lambda model, z, labels: usual(model, z, labels) + Doubled.apply(z).square().mean(),
 }
 
 
@@ -185,7 +185,7 @@ class Quantised(nn.Parameter):
 def test_heads_that_are_more_than_a_linear():
     model = hf.patch(tiny_model("llama"))
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.abs())
-    check_warns_once(model, "a hook on its output")
+    check_warns_once(model, "`abs`")
     model = hf.patch(tiny_model("llama"))
     model.lm_head.forward = lambda hidden: F.linear(hidden, model.lm_head.weight).abs()
     check_warns_once(model, "`forward` replaced")
@@ -194,7 +194,7 @@ def test_heads_that_are_more_than_a_linear():
     check_warns_once(model, "is quantised")
     model = hf.patch(tiny_model("bert", MASKED))
     model.cls.register_forward_hook(lambda module, inputs, logits: logits.abs())
-    check_warns_once(model, "around its output layer")
+    check_warns_once(model, "`abs`")
     check_warns_once(hf.patch(tiny_model("mobilebert", MASKED)), "does not call the layer")
 
 
@@ -221,7 +221,10 @@ def test_options_apply_to_edited_logits_or_raise():
     with pytest.warns(hf.NotFusedWarning):
         assert_same_step(step(hf.patch(model, label_smoothing=0.3), inputs), step(reference, inputs))
     model = hf.patch(custom(lambda model, z, labels: -z.log_softmax(-1)[..., 0].mean()), z_loss=0.1)
-    with pytest.raises(hf.UnsupportedModelError, match="z_loss and return_stats cannot apply"):
+    with (
+        pytest.warns(hf.NotFusedWarning),
+        pytest.raises(hf.UnsupportedModelError, match="z_loss and return_stats cannot apply"),
+    ):
         model(**inputs)
 
 
@@ -264,7 +267,7 @@ def test_a_head_inside_a_checkpoint(part, reentrant):
         return checkpoint(to_loss, hidden, use_reentrant=reentrant)
 
     check_right_and_warns(with_loss(loss), "inside a checkpoint")
-    with pytest.raises(hf.UnsupportedModelError, match="outside a checkpoint"):
+    with pytest.warns(hf.NotFusedWarning), pytest.raises(hf.UnsupportedModelError, match="outside a checkpoint"):
         hf.patch(with_loss(loss), z_loss=0.1)(**batch())
 
 

@@ -1,0 +1,192 @@
+"""What trainers do with their logits runs on the head, in as many matmuls as a direct call, and as accurately."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import crossent_triton as ct
+from bench.measure import peak_bytes
+
+from ..oracle import DEVICE, leaf, randn, relative_error
+from .programs import B, T, V, check, check_built, labels, operands, outcome
+
+pytestmark = pytest.mark.host
+Y, INDEX = labels(), labels(ignored=False)[..., None]
+CLASS_WEIGHTS = torch.linspace(0.5, 2, V, device=DEVICE)
+
+
+def flat(logits, target=Y, loss=F.cross_entropy, **options):
+    return loss(logits.reshape(-1, logits.size(-1)), target.flatten(), **options)
+
+
+def scaled_in_place(logits):
+    logits /= 4
+    logits += CLASS_WEIGHTS
+    return flat(logits.mul_(2).tanh_() * 3)
+
+
+def in_chunks(logits):
+    """As litgpt does."""
+    pairs = zip(logits.view(-1, V).split(3), Y.flatten().split(3), strict=True)
+    return torch.cat([F.cross_entropy(part, target, reduction="none") for part, target in pairs])
+
+
+def gather_less_each_rows_logsumexp(logits, index=INDEX):
+    """As TRL, OpenRLHF and verl do."""
+    return torch.gather(logits, dim=-1, index=index)[..., 0] - torch.stack([row.logsumexp(dim=-1) for row in logits])
+
+
+def logsumexp_less_gather(logits, index=INDEX):
+    return torch.logsumexp(logits, -1) - logits.gather(-1, index).squeeze(-1)
+
+
+def row_by_row(logits, index=INDEX):
+    return torch.stack([F.log_softmax(row, dim=-1).gather(-1, each) for row, each in zip(logits, index, strict=True)])
+
+
+def loss_and_metrics(logits):
+    return flat(logits), logits.argmax(-1), logits[1:].detach().argmax(2, keepdim=True), logits.detach().logsumexp(-1)
+
+
+LOG_PROBS = [gather_less_each_rows_logsumexp, logsumexp_less_gather, row_by_row]
+IN_ONE_CALL = {
+    "mean": flat,
+    "sum": lambda z: flat(z.float(), reduction="sum"),
+    "none, shifted": lambda z: flat(z[..., :-1, :].contiguous(), Y[:, 1:], reduction="none"),
+    "options": lambda z: flat(z, weight=CLASS_WEIGHTS, label_smoothing=0.1, target=Y.clamp(min=0), ignore_index=3),
+    "a module": lambda z: torch.nn.CrossEntropyLoss()(z.flatten(0, 1), Y.flatten()),
+    "classes second": lambda z: F.cross_entropy(z.transpose(1, 2), Y, reduction="none"),
+    "permuted": lambda z: F.cross_entropy(z[:, 1:].permute(0, 2, 1), Y[:, 1:]),
+    "probabilities": lambda z: F.cross_entropy(z.view(-1, V), CLASS_WEIGHTS.softmax(0).expand(B * T, V)),
+    "nll_loss": lambda z: flat(z.log_softmax(-1), loss=F.nll_loss),
+    "a mask": lambda z: F.cross_entropy(z[Y % 2 == 1], Y[Y % 2 == 1]),
+    "one token": lambda z: z[1, -1].log_softmax(0).gather(0, INDEX[0, 0]),
+    "a cap, a bias and padding": lambda z: flat((3 * torch.tanh((CLASS_WEIGHTS + z) / 2))[..., :-7].clone()),
+    "in place": scaled_in_place,
+    "float64": lambda z: flat(z.to(torch.float64)),
+    "log_softmax and gather": lambda z: torch.gather(z[:, 1:].log_softmax(-1), dim=2, index=INDEX[:, 1:]),
+    "several classes": lambda z: z.log_softmax(2).gather(2, torch.cat([INDEX, INDEX + 1, INDEX], 2)),
+    "take_along_dim": lambda z: z.log_softmax(2).take_along_dim(INDEX, dim=2),
+    "a logit": lambda z: z.narrow(1, 2, 9).unsqueeze(0).squeeze(0).gather(-1, INDEX[:, :9]),
+    "logsumexp": lambda z: (z / 0.7).logsumexp((2,), keepdim=True),
+    "argmax": lambda z: z.select(0, 1).argmax(dim=-1),
+    **{each.__name__: each for each in (in_chunks, *LOG_PROBS)},
+}
+
+
+@pytest.mark.parametrize("trains_head", [True, False])
+@pytest.mark.parametrize("name", IN_ONE_CALL)
+def test_in_one_call_of_the_head(name, trains_head):
+    seen, matmuls = check(IN_ONE_CALL[name], trains_head)
+    recomputes = name in ("a logit", "logsumexp") and not trains_head  # a frozen head expects none through that
+    assert seen.fused == 1 and not seen.built
+    assert matmuls <= 2 + trains_head + 2 * recomputes
+
+
+@pytest.mark.parametrize("program", [flat, in_chunks, logsumexp_less_gather])
+def test_on_the_kernels(program, launches):
+    assert check(program)[0].fused == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("made_inside", [True, False])
+def test_without_gradients(mode, made_inside):
+    for program in IN_ONE_CALL.values():
+        if program is scaled_in_place and not made_inside:
+            continue
+        with mode(made_inside) if mode is torch.inference_mode else torch.set_grad_enabled(not made_inside):
+            logits, real = ct.lazy_logits(*map(leaf, operands())), F.linear(*operands())
+        with mode():
+            torch.testing.assert_close(program(logits) * 1, program(real), rtol=1e-4, atol=1e-4)
+
+
+def test_a_loss_and_then_metrics_take_one_forward_matmul():
+    seen, matmuls = check(loss_and_metrics)
+    counted = (Y != -100).float().mean().item()
+    assert matmuls == pytest.approx(1 + 2 * counted) and seen.fused == 2  # the second is for the ignored tokens
+
+
+def test_a_mean_takes_no_matmul():
+    seen, matmuls = check(lambda z: (z[1:].mean(), (z * 2 + CLASS_WEIGHTS)[..., :-3].mean(-1), z.detach().mean()))
+    assert matmuls < 0.2 and seen.fused == 0
+    assert check(lambda z: z.tanh().detach().mean(dim=-1))[0].fused == 1
+
+
+def test_two_targets_for_one_token_and_a_result_that_is_dropped():
+    def program(logits):
+        first, _, second = (F.cross_entropy(logits[0], Y[row], reduction="none") for row in range(3))
+        return first, second, logits[1].logsumexp(-1)
+
+    check(program)
+
+
+def test_a_loop_that_reads_each_tiny_slice_builds_the_logits():
+    def program(logits):
+        return sum(flat(logits[:, at], Y[:, at], reduction="sum") for at in range(T))
+
+    check_built(program, "`cross_entropy`")
+    assert check(program, trains_head=False)[0].fused == T
+
+
+@pytest.mark.parametrize("program", LOG_PROBS)
+def test_as_accurate_as_a_direct_call_for_confident_tokens(program):
+    hidden, weight, bias = operands(torch.bfloat16)
+    given = hidden * 8, weight, bias
+    index = F.linear(*(each.double() for each in given)).argmax(-1, keepdim=True)
+
+    def direct(hidden, weight, bias):
+        sign = -1 if program is logsumexp_less_gather else 1
+        log_probs = sign * ct.linear_token_stats(hidden, weight, index[..., 0], linear_bias=bias).log_probs
+        return log_probs[..., None] if program is row_by_row else log_probs
+
+    expected = outcome(lambda found: found, direct, given)
+    actual = outcome(lambda logits: program(logits, index), ct.lazy_logits, given)
+    torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=1e-5)
+    assert all(map(torch.equal, actual[1], expected[1]))
+
+
+def test_autocast_is_that_of_the_heads_call():
+    def under_autocast(function):
+        return torch.autocast(DEVICE, torch.bfloat16)(function)
+
+    direct = under_autocast(lambda hidden, weight, bias: ct.linear_cross_entropy(hidden, weight, Y, linear_bias=bias))
+    expected = outcome(lambda loss: loss, direct, operands())
+    assert under_autocast(ct.lazy_logits)(*operands()).dtype == torch.bfloat16
+    torch.testing.assert_close(outcome(flat, under_autocast(ct.lazy_logits), operands()), expected, rtol=0, atol=0)
+    with pytest.warns(ct.NotFusedWarning):
+        built = outcome(lambda z: z.float().sin(), under_autocast(ct.lazy_logits), operands())
+    real = outcome(lambda z: z.float().sin(), under_autocast(F.linear), operands())
+    assert torch.equal(built[0], real[0]) and all(
+        relative_error(a, b) < 0.01 for a, b in zip(built[1], real[1], strict=True)
+    )
+
+
+def test_the_memory_of_a_direct_call():
+    tokens, classes, budget = 2048, 4096, 2**22
+    hidden, weight, target = leaf(randn(tokens, 32)), leaf(randn(classes, 32)), torch.arange(tokens, device=DEVICE)
+
+    def peak(loss):
+        return peak_bytes(lambda: torch.autograd.grad(loss(), (hidden, weight)))
+
+    direct = peak(lambda: ct.linear_cross_entropy(hidden, weight, target, max_workspace_bytes=budget))
+    lazy = peak(lambda: F.cross_entropy(ct.lazy_logits(hidden, weight, max_workspace_bytes=budget).float(), target))
+    assert lazy <= direct + 64 * tokens < tokens * classes
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda z: z.log_softmax(-1).gather(-1, Y[..., None]),
+        lambda z: z.gather(-1, INDEX + V),
+        lambda z: flat(z, Y + 2 * V),
+        lambda z: flat(z, Y[1:]),
+        lambda z: z[:, 1:].view(-1, V),
+        lambda z: z[B],
+        lambda z: z.split(2, dim=5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::crossent_triton.NotFusedWarning")
+@pytest.mark.skipif(DEVICE != "cpu", reason="a bad index is a device-side assert on a GPU")
+def test_what_pytorch_refuses_is_refused(program, recwarn):
+    with pytest.raises((IndexError, RuntimeError, ValueError)):
+        program(ct.lazy_logits(*operands()))
