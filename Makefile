@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: test emulate bench lint
+.PHONY: test emulate clients bench lint
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadgroup $(ARGS)
@@ -9,6 +9,23 @@ test: $(VENV)/.dev
 # The same tests on kernels compiled for an H100, with no GPU. It needs gcc: see tests/ptxrun/README.md.
 emulate:
 	CUDA_VISIBLE_DEVICES= CROSSENT_BACKEND=triton $(MAKE) test
+
+# Other projects' trainers, unmodified, each in an environment with the versions that it pins. It downloads several GB.
+CLIENT_PYTHON ?= 3.12
+CLIENT_llamafactory = llamafactory==0.9.5
+CLIENT_swift = ms-swift==4.6.0
+CLIENT_lm-eval = lm-eval[hf]==0.4.13
+CLIENT_litgpt = litgpt==0.5.13
+CLIENT_axolotl = axolotl==0.21.0
+CLIENTS = llamafactory swift lm-eval litgpt axolotl
+
+clients: $(CLIENTS:%=.venv-clients/%/.installed)
+	$(VENV)/bin/python -m pytest tests/clients/check_clients.py $(ARGS)
+
+.venv-clients/%/.installed: | $(VENV)/.dev
+	$(VENV)/bin/uv venv --allow-existing --python $(CLIENT_PYTHON) $(@D)
+	$(VENV)/bin/uv pip install --python $(@D) "$(CLIENT_$*)" -e .
+	touch $@
 
 bench: $(VENV)/.bench
 	$(VENV)/bin/python -m bench $(ARGS)
