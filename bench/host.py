@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import crossent_triton as ct
@@ -70,6 +71,11 @@ def step_of(loss_of: Callable[[], Tensor], *leaves: Tensor) -> Callable[[], obje
     return step
 
 
+def shifted_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """As a trainer computes it."""
+    return F.cross_entropy(logits.float()[:, :-1].contiguous().view(-1, CLASSES), labels[1:])
+
+
 def every_step() -> dict[str, Callable[[], object]]:
     shapes = (TOKENS, CLASSES), (TOKENS, WIDTH), (CLASSES, WIDTH)
     logits, hidden, head = (torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
@@ -90,6 +96,18 @@ def every_step() -> dict[str, Callable[[], object]]:
         "linear_cross_entropy, no gradient": step_of(lambda: ct.linear_cross_entropy(hidden, head, labels)),
         "linear_token_stats, frozen head": step_of(
             lambda: ct.linear_token_stats(hidden, frozen, labels).log_probs, hidden
+        ),
+        "lazy_logits and F.cross_entropy": step_of(
+            lambda: F.cross_entropy(ct.lazy_logits(hidden, head), labels), hidden, head
+        ),
+        "lazy_logits, cast, shifted and flattened": step_of(
+            lambda: shifted_loss(ct.lazy_logits(hidden[None], head), labels), hidden, head
+        ),
+        "linear_cross_entropy, shifted": step_of(
+            lambda: ct.linear_cross_entropy(hidden[None], head, labels[None], shift=1), hidden, head
+        ),
+        "lazy_logits, log_softmax and gather, frozen head": step_of(
+            lambda: ct.lazy_logits(hidden, frozen).log_softmax(-1).gather(-1, labels[:, None]), hidden
         ),
         "linear_divergence": step_of(lambda: ct.linear_divergence(hidden, head, hidden, frozen), hidden, head),
     }

@@ -78,9 +78,12 @@ def training_step(original: Method, trainer: Trainer, *args: object, **kwargs: o
     return loss
 
 
-def without_ligers_loss(original: Method, trainer: Trainer, *args: object, **kwargs: object) -> object:
-    """`use_liger_kernel` would replace a patched model's `forward` by one with Liger's loss. Leave it the rest."""
-    if trainer.args.use_liger_kernel and patched_model(trainer) is not None:
+def train(original: Method, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    """Keep other libraries' kernels from taking over a patched model's loss."""
+    if patched_model(trainer) is None:
+        return original(trainer, *args, **kwargs)
+    trl_seam.keep_lazy_logits_from_trls_kernel()
+    if trainer.args.use_liger_kernel:  # which would replace the model's `forward`. Its other kernels can stay
         no_loss = {"fused_linear_cross_entropy": False, "cross_entropy": False}
         trainer.args.liger_kernel_config = (trainer.args.liger_kernel_config or {}) | no_loss
     return original(trainer, *args, **kwargs)
@@ -155,7 +158,7 @@ def adapt_trainer() -> None:
         (transformers.Trainer, "compute_loss", compute_loss),
         (transformers.Trainer, "training_step", training_step),
         (transformers.Trainer, "prediction_step", prediction_step),
-        (transformers.Trainer, "train", without_ligers_loss),
+        (transformers.Trainer, "train", train),
         (transformers.Seq2SeqTrainer, "prediction_step", generating_step),
     ):
         setattr(kind, name, wrapped(getattr(kind, name), method))

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..core.call import required
 from ..core.options import check_options
 from ..lazy.source import autocast_dtype
+from ..lazy.tensor import LazyLogits
 from ..linear.functional import Head, score_head
 from ..parallel.dtensor import whole
 from ..parallel.overrides import Method, wrapped
@@ -56,6 +57,21 @@ def uses_seam(trainer: Trainer) -> bool:
     """Whether this is one of TRL's trainers that go around the model's own loss."""
     modules = [sys.modules.get(kind.__module__) for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
     return any(hasattr(each, "add_fused_lm_head") or hasattr(each, DIVERGENCE) for each in modules)
+
+
+def keep_lazy_logits_from_trls_kernel() -> None:
+    """On a GPU, TRL gives logits to a kernel, which would build them. Its other way is a gather, which is fused."""
+    utils, name = sys.modules.get(LOG_PROBS_MODULE), "_supports_trl_loss_kernel"
+    if hasattr(utils, name):
+        setattr(utils, name, unless_lazy(inspect.unwrap(getattr(utils, name))))
+
+
+@functools.cache
+def unless_lazy(supports: Method) -> Method:
+    def check(original: Method, logits: Tensor, *args: object, **kwargs: object) -> object:
+        return not (isinstance(logits, LazyLogits) and not logits.source.is_built) and original(logits, *args, **kwargs)
+
+    return wrapped(supports, check)
 
 
 def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.options import check_options
+from ..core.options import cached_options, check_options
 from ..core.torch_internals import MAKE_REPLICA, is_tracing_whole_graph, is_transformed, never_traced
 from ..core.watch import report_not_fused
 from ..linear.head import STUDENT_NAMES, Head, check_head, matmul_dtype
@@ -49,7 +49,7 @@ def lazy_logits(
     with these options. Any other operation builds it, and gives a `NotFusedWarning`.
     """
     keywords: HeadKeywords = {"gradient_tolerance": gradient_tolerance, "max_workspace_bytes": max_workspace_bytes}
-    check_options(**keywords)
+    cached_options(dict(keywords))
     if reason := why_impossible_here():
         report_not_fused(None, reason, torch.is_grad_enabled())
         return F.linear(input, linear_weight, linear_bias)

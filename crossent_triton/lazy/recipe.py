@@ -101,9 +101,9 @@ class Recipe(NamedTuple):
         return self.as_result(values.reshape((*self.transform.shape[:-1], *rest)))
 
     def as_result(self, values: Tensor) -> Tensor:
-        """On these logits' device, and in their dtype if that is the wider."""
-        dtype = torch.promote_types(values.dtype, self.transform.dtype) if values.is_floating_point() else None
-        return values.to(self.transform.device, dtype)
+        """On these logits' device, and in float64 if they are. Otherwise a statistic is in fp32."""
+        widens = self.transform.dtype == torch.float64 and values.is_floating_point()
+        return values.to(self.transform.device, torch.float64 if widens else None)
 
     def score(self, target: Tensor | None, **options: Any) -> Scores:
         """`score_head`, for a target and with results that are laid out as the head's tokens."""

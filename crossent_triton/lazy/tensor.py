@@ -35,6 +35,7 @@ from .uses import USES, fused_use
 aten = torch.ops.aten
 # Autograd uses these to save a tensor, and to return a function's input as its output.
 ALIASES = (aten.detach.default, aten.alias.default, aten.view.default)
+NO_MEMORY = torch.empty(2**60, dtype=torch.uint8, device="meta")
 GONE_AROUND = "a fused loss has already gone around the gradient of these lazy logits, so {} could not see all of it"
 
 
@@ -165,7 +166,8 @@ class LazyLogits(Shell):
             if result is not NotImplemented:
                 return result
         source, others = self.source, [*args[:position], *args[position + 1 :]]
-        copies = map_leaves(Tensor, Tensor.clone, others)  # the originals may be changed before they are used
+        # A view takes only numbers. Another operator's tensors may be changed before they are used.
+        copies = others if function.is_view else map_leaves(Tensor, Tensor.clone, others)
         in_place = changes_an_argument(function)
         step = source.recorded(Step(function, self.step, position, copies, kwargs), in_place)
         if in_place:
@@ -199,9 +201,7 @@ class LazyLogits(Shell):
 
 def layout_of(logits: Tensor) -> Tensor:
     """A tensor on no device, with the same sizes and strides."""
-    return torch.empty(2**60, dtype=torch.uint8, device="meta").as_strided(
-        logits.shape, logits.stride(), logits.storage_offset()
-    )
+    return NO_MEMORY.as_strided(logits.shape, logits.stride(), logits.storage_offset())
 
 
 def result_dtype(function: Any, logits: Tensor, others: list[Any], kwargs: Kwargs) -> torch.dtype:

@@ -256,9 +256,11 @@ def test_orpo_computes_its_own_loss_from_lazy_logits(tmp_path, monkeypatch):
 
     expected = trained(orpo(model()))
     lazy = hf.patch(model(), lazy=True, max_workspace_bytes=2 * BUDGET)
+    monkeypatch.setattr(trl.trainer.utils, "_supports_trl_loss_kernel", lambda *unused: True)  # as on a GPU
     with ct.watch() as seen:
         assert_same_run(trained(orpo(lazy), fused=True), expected)
     assert seen.fused >= 6 and not seen.built
+    monkeypatch.setattr(trl.trainer.utils, "_supports_trl_loss_kernel", lambda *unused: False)
     hf.patch_trl()
     with pytest.warns(hf.NotFusedWarning, match="a step of ORPOTrainer did not use the model's own loss"):
         orpo(hf.patch(model())).train()
