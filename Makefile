@@ -13,8 +13,8 @@ emulate:
 # Other projects' trainers, unmodified, each in an environment with the versions that it pins. It downloads several GB.
 CLIENT_PYTHON ?= 3.12
 CLIENT_llamafactory = llamafactory==0.9.5
-CLIENT_swift = ms-swift==4.6.0
-CLIENT_lm-eval = lm-eval[hf]==0.4.13
+CLIENT_swift = ms-swift==4.6.0 "torch<2.15"  # it calls torch.jit.script, which torch 2.16 lacks
+CLIENT_lm-eval = "lm-eval[hf]==0.4.13"
 CLIENT_litgpt = litgpt==0.5.13
 CLIENT_axolotl = axolotl==0.21.0
 CLIENTS = llamafactory swift lm-eval litgpt axolotl
@@ -24,7 +24,7 @@ clients: $(CLIENTS:%=.venv-clients/%/.installed)
 
 .venv-clients/%/.installed: | $(VENV)/.dev
 	$(VENV)/bin/uv venv --allow-existing --python $(CLIENT_PYTHON) $(@D)
-	$(VENV)/bin/uv pip install --python $(@D) "$(CLIENT_$*)" -e .
+	$(VENV)/bin/uv pip install --python $(@D) $(CLIENT_$*) -e .
 	touch $@
 
 bench: $(VENV)/.bench
