@@ -138,6 +138,15 @@ class Interception:
         ):
             return forward(*args, **kwargs)
 
+    def build_any_kept(self) -> None:
+        """Without `lazy`, no lazy logits may outlive the call. A hook that keeps them may read them after a step."""
+        if self.loss.options.lazy:
+            return
+        for source in self.head.sources:
+            for reference in source.handed_out:
+                if not source.is_built and (logits := reference()) is not None:
+                    logits.materialise("code that keeps them beyond the call")
+
     def as_output(self, value: object) -> object:
         """One field of the outputs. Lazy logits stay if they were asked for, and else go if a loss has used them."""
         if isinstance(value, (LazyLogits, TracedLogits)) and value.source is not None and not value.source.is_built:

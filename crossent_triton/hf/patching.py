@@ -63,7 +63,9 @@ class PatchedForward:
             note_built("it was called without labels")
             return original(*args, **kwargs)
         interception = Interception(model, options, defers=model.training or options.loss_only_eval or options.lazy)
-        return interception.finished(interception.run(original, args, kwargs), has_labels=labels is not None)
+        outputs = interception.finished(interception.run(original, args, kwargs), has_labels=labels is not None)
+        interception.build_any_kept()
+        return outputs
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)

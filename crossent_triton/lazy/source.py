@@ -100,6 +100,7 @@ class Source:
         self.shape = (*head.hidden.shape[:-1], head.weight.shape[0])
         self.needs_gradient = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in head])
         self.steps: list[Callable[[], Step | None]] = []  # references, in order
+        self.handed_out: list[weakref.ref[Any]] = []  # the lazy tensors that a user's code has been given
         self.edits = 0  # counts the steps in place. Each may have changed any earlier result, through a view
         self.recording: Transformed = None  # what the operation that is being recorded will give
         self.is_scored = False  # whether anything has been computed from the head

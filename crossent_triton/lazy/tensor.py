@@ -6,6 +6,7 @@ the ATen operators that it leads to are only recorded, and return more tensors w
 
 import contextlib
 import operator
+import weakref
 from typing import Any
 
 import torch
@@ -139,6 +140,7 @@ class LazyLogits(Shell):
         pairs = zip(result, after, strict=True) if isinstance(after, list) else [(result, after)]
         for child, transform in pairs:
             child.transform, child.findings, child.edits = transform, self.findings, source.edits
+            source.handed_out.append(weakref.ref(child))
             if child is not self or in_place:  # a wrapper's function gives its output a node once it has returned
                 child.node = self.node if is_inside_autograd_function() else child.grad_fn
         return result
@@ -251,4 +253,5 @@ def lazy_output(source: Source) -> LazyLogits:
             lambda: new_logits(source, step, layout, source.dtype, source.device), *required(source.head)
         )
         logits.transform, logits.node = LogitTransform(source.shape, source.dtype, source.device), logits.grad_fn
+    source.handed_out.append(weakref.ref(logits))
     return logits

@@ -294,3 +294,13 @@ def test_a_call_with_a_cache_is_not_run_twice():
     with pytest.raises(hf.UnsupportedModelError, match="cache"):
         model(**inputs, past_key_values=cache, use_cache=True)
     assert cache.get_seq_length() == inputs["labels"].shape[1]
+
+
+def test_logits_that_a_hook_keeps_can_be_read_after_a_step():
+    model, inputs, kept = tiny_model("gemma2"), batch(), []
+    model.lm_head.register_forward_hook(lambda module, args, logits: kept.append(logits.detach()))
+    model(**inputs)
+    with pytest.warns(hf.NotFusedWarning, match="keeps them beyond the call"):
+        step(hf.patch(model), inputs)
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    assert torch.equal(kept[1], kept[0])
