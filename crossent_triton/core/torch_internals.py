@@ -177,6 +177,7 @@ def is_fsdp_managed(module: torch.nn.Module) -> bool:
 
 # What a subclass of `Tensor` without memory of its own needs. PyTorch documents these, under their private names.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 

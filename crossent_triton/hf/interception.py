@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from ..core.torch_internals import CALL_WITH_HOOKS
+from ..core.torch_internals import CALL_WITH_HOOKS, forward_hooks
 from ..core.tree import map_leaves
 from ..core.watch import note_built, report_not_fused
 from ..lazy.following import FollowedLogits
@@ -140,12 +140,12 @@ class Interception:
 
     def build_any_kept(self) -> None:
         """Without `lazy`, no lazy logits may outlive the call. A hook that keeps them may read them after a step."""
-        if self.loss.options.lazy:
-            return
-        for source in self.head.sources:
-            for reference in source.handed_out:
-                if not source.is_built and (logits := reference()) is not None:
-                    logits.materialise("code that keeps them beyond the call")
+        sources = [] if self.loss.options.lazy else [each for each in self.head.sources if not each.is_built]
+        kept = [logits for each in sources for reference in each.handed_out if (logits := reference()) is not None]
+        # Without any hook it is the compiler that has them, or the model's own code, which is done with them.
+        if kept and any(map(forward_hooks, [*ancestors(self.model, self.layer)[1:], self.layer])):
+            for logits in kept:
+                logits.materialise("a hook that keeps them")
 
     def as_output(self, value: object) -> object:
         """One field of the outputs. Lazy logits stay if they were asked for, and else go if a loss has used them."""

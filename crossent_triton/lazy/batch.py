@@ -8,26 +8,26 @@ The results are in autograd's graph before that call exists. So it gets a small 
 node runs once every result has handed in its gradient.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 from ..core.call import Scores, required
 from ..core.torch_internals import (
+    are_plain,
+    current_checkpoint,
     excluded_dispatch_keys,
     excluding,
     keeps_graph,
-    never_traced,
-    without_memory,
-    without_subclass_functions,
 )
-from ..core.tree import map_leaves
 from ..linear.functional import Head
 from .optimizers import step_counter
+from .pending import pending
 from .recipe import UNUSED, Findings, Recipe
-from .shell import QUESTIONS, Args, Kwargs, Shell
 from .source import versions_of
 
 
@@ -52,6 +52,7 @@ class Batch:
         self.dlogsumexp: Tensor | None = None
         self.versions = versions_of(self.leaves)
         self.excluded_keys, self.is_inference = excluded_dispatch_keys(), torch.is_inference_mode_enabled()
+        self.lock, self.checkpoint = recipe.source.lock, current_checkpoint()
         step_counter().pending.add(self)
 
     def adds_target(self, target: Tensor) -> bool:
@@ -68,22 +69,32 @@ class Batch:
         return self.recipe is not None or not (tokens & (self.target == UNUSED)).any()
 
     def evaluate(self) -> Scores:
-        if self.recipe is None:
-            return self.scores
-        if versions_of(self.leaves) != self.versions:
-            raise RuntimeError("a result of lazy logits was first read after their head or its input had been changed")
-        with torch.inference_mode(self.is_inference), excluding(self.excluded_keys), torch.enable_grad():
-            self.target = self.target.masked_fill(self.needs_logsumexp & (self.target == UNUSED), 0)
-            self.scores = self.recipe.score_and_keep(self.target, reduction=None, ignore_index=UNUSED)
-        self.recipe = None
+        with self.lock:
+            if self.recipe is not None:
+                if versions_of(self.leaves) != self.versions:
+                    raise RuntimeError("a result of lazy logits was first read after their head or its input changed")
+                self.target = self.target.masked_fill(self.needs_logsumexp & (self.target == UNUSED), 0)
+                with self.as_when_begun():
+                    self.scores = self.recipe.score_and_keep(self.target, reduction=None, ignore_index=UNUSED)
+                self.recipe = None
         return self.scores
+
+    @contextlib.contextmanager
+    def as_when_begun(self) -> Iterator[None]:
+        """A result may be first read anywhere: without gradients, inside an operator, or inside a checkpoint."""
+        is_in_other_checkpoint = current_checkpoint() not in (None, self.checkpoint)  # which would not repeat this call
+        hooks = (
+            saved_tensors_hooks(Tensor.detach, Tensor.detach) if is_in_other_checkpoint else contextlib.nullcontext()
+        )
+        with torch.inference_mode(self.is_inference), excluding(self.excluded_keys), torch.enable_grad(), hooks:
+            yield
 
     def gradients(self) -> list[Tensor | None]:
         """Of the head's tensors, for all that the results have handed in."""
         scores, dlog_probs, dlogsumexp = self.evaluate(), self.dlog_probs, self.dlogsumexp
         self.dlog_probs = self.dlogsumexp = None
         # In a gather less a log-sum-exp, the two gradients of the latter cancel. Zeros could cost another matmul.
-        if dlogsumexp is not None and dlog_probs is not None and not dlogsumexp.any():
+        if dlogsumexp is not None and dlog_probs is not None and are_plain((dlogsumexp,)) and not dlogsumexp.any():
             dlogsumexp = None
         pairs = [(scores.log_probs, dlog_probs), (scores.logsumexp, dlogsumexp)]
         arrived = [(required(result), upstream) for result, upstream in pairs if upstream is not None]
@@ -108,7 +119,6 @@ class BatchNode(torch.autograd.Function):
         return batch.target.new_empty(0, dtype=torch.float32)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, unused: None) -> tuple[Tensor | None, ...]:
         return None, *ctx.batch.gradients()
 
@@ -148,27 +158,6 @@ class Request(NamedTuple):
         )
 
 
-class PendingResult(Shell):
-    """The result of a request, which is computed when it is first read."""
-
-    request: Request | None
-    result: Tensor
-
-    @classmethod
-    @never_traced
-    def __torch_function__(cls, function: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
-        """Compute it here, where a mode such as `FlopCounterMode` sees the call, and not only inside an operator."""
-        if getattr(function, "__name__", "") not in QUESTIONS:
-            map_leaves(PendingResult, lambda each: each.computed(""), args)
-        with without_subclass_functions():
-            return function(*args, **(kwargs or {}))
-
-    def computed(self, purpose: str) -> Tensor:
-        if self.request is not None:
-            self.result, self.request = self.request.value().view(self.shape), None
-        return self.result
-
-
 class ResultNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, request: Request, shape: tuple[int, ...], waits: bool) -> Tensor:
@@ -177,13 +166,12 @@ class ResultNode(torch.autograd.Function):
             return request.value().view(shape).clone()
         transform = request.recipe.transform
         dtype = torch.promote_types(torch.promote_types(transform.dtype, request.recipe.source.dtype), torch.float32)
-        result = without_memory(PendingResult, torch.empty(shape, device="meta"), dtype, transform.device)
-        result.request = request
-        return result
+        return pending(lambda: request.value().view(shape), torch.empty(shape, device="meta"), dtype, transform.device)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("a fused use of lazy logits has no second derivative")
         ctx.request.hand_in(gradient.reshape(ctx.request.recipe.transform.shape[:-1]))
         return None, None, None, None
 

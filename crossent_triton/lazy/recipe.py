@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.call import Scores, required
+from ..core.call import Scores, accumulator_dtype, required
 from ..core.tree import map_leaves
 from ..linear.functional import Head, score_head
 from ..parallel.dtensor import is_dtensor, whole
@@ -37,7 +37,7 @@ class Findings:
 
 def with_bias(head: Head, bias: Tensor) -> Head:
     """The head with `bias` added to any that it has."""
-    bias = bias.to(head.weight.device, head.weight.dtype)
+    bias = bias.to(head.weight.device, accumulator_dtype(head.hidden))  # half precision would round it, or overflow
     if is_dtensor(head.bias):
         bias = torch.distributed.tensor.DTensor.from_local(bias, head.bias.device_mesh)  # type: ignore[union-attr]
     return head._replace(bias=bias if head.bias is None else head.bias + bias)
@@ -113,6 +113,7 @@ class Recipe(NamedTuple):
             "logit_scale": transform.logit_scale,
             "softcap": transform.softcap,
             "vocab_size": None if transform.shape[-1] == source.shape[-1] else transform.shape[-1],
+            "casts_weights": True,
             **source.keywords,
             **options,
         }

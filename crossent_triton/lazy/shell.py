@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.torch_internals import (
@@ -15,6 +16,7 @@ from ..core.torch_internals import (
     changes_an_argument,
     copy_layout,
     never_traced,
+    without_dispatch_modes,
     without_subclass_functions,
 )
 from ..core.tree import map_leaves
@@ -28,6 +30,7 @@ READ_MEMORY = (
     *("data_ptr", "untyped_storage", "storage", "tolist", "numpy", "apply_", "map_", "map2_", "share_memory_"),
     *("__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__"),
 )
+NO_MEMORY = torch.empty(2**60, dtype=torch.uint8, device="meta")
 
 
 class Caller(threading.local):
@@ -46,6 +49,21 @@ class Shell(Tensor):
         """The values, as a tensor that autograd knows nothing of. It is called only by `on_values`."""
         raise NotImplementedError
 
+    def replace_values(self, values: Tensor) -> None:
+        """From now on, `computed` is to return these."""
+        raise NotImplementedError
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.materialise("a change of `data`")
+        values = (values.materialise("a change of `data`") if isinstance(values, Shell) else values).detach()
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.replace_values(values)
+
     @classmethod
     @never_traced
     def __torch_dispatch__(cls, operator: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
@@ -56,7 +74,8 @@ class Shell(Tensor):
         """A plain tensor that is a view of this one."""
         earlier, CALLER.purpose = CALLER.purpose, purpose
         try:
-            with without_subclass_functions():
+            # The compiler asks a view's base for its storage, in a mode that takes only fake tensors.
+            with without_subclass_functions(), without_dispatch_modes():
                 return self.expand(self.shape)
         finally:
             CALLER.purpose = earlier
@@ -64,6 +83,11 @@ class Shell(Tensor):
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         plain = self.materialise("`deepcopy`")
         return copy.deepcopy(plain.detach().requires_grad_(self.requires_grad) if self.is_leaf else plain, memo)
+
+
+def layout_of(tensor: Tensor) -> Tensor:
+    """A tensor on no device, with the same sizes and strides."""
+    return NO_MEMORY.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def on_values(operator: Any, args: Args, kwargs: Kwargs) -> object:

@@ -4,6 +4,7 @@ A `purpose` is what real logits were needed for, in words that end the warning "
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ..core.call import required
 from ..core.torch_internals import current_checkpoint, version_of
+from ..core.tree import map_leaves
 from ..core.watch import report_not_fused
 from ..linear.functional import Head
 from ..parallel.dtensor import whole
@@ -49,6 +51,12 @@ class Step:
         self.others, self.keywords = list(others), keywords or {}
         self.value: Any = None
 
+    @staticmethod
+    def with_value(value: Tensor) -> "Step":
+        step = Step(Tensor.detach)
+        step.value = value
+        return step
+
     def run(self) -> None:
         arguments = list(self.others)
         if self.operand is not None:
@@ -78,7 +86,10 @@ def in_dtype(head: Head, dtype: torch.dtype) -> Head:
 def logits_of(dtype: torch.dtype, *tensors: Any) -> Tensor:
     """What the `Head` of these tensors gives without any fusing."""
     with autocast_to(None, tensors[0]):
-        head = in_dtype(Head(*tensors), dtype)
+        head = Head(*tensors)
+        if not torch.is_grad_enabled():  # inside an operator, torch 2.11 cannot gather a DTensor that needs a gradient
+            head = map_leaves(Tensor, Tensor.detach, head)
+        head = in_dtype(head, dtype)
         logits = F.linear(head.hidden, head.weight, head.bias)
         if head.adapter_weight is not None:
             logits = logits + F.linear(required(head.adapter_hidden), head.adapter_weight)
@@ -93,6 +104,9 @@ class Source:
     """One call of a head, whose logits have not been computed unless it `is_built`."""
 
     def __init__(self, head: Head, keywords: HeadKeywords, owner: nn.Module | None) -> None:
+        self.is_traced = torch.compiler.is_compiling()
+        if not self.is_traced and head.hidden.is_inference():  # which has no version that would show a change
+            head = head._replace(hidden=head.hidden.clone())
         self.head: Head | None = head  # until it is built
         self.keywords, self.owner = keywords, owner  # the owner is what a warning names
         self.autocast, self.device = autocast_dtype(head.hidden), head.hidden.device
@@ -115,8 +129,11 @@ class Source:
         self.is_anchored = False
         self.scaling_hooks: list[Callable[[Tensor], Tensor]] = []
 
-        self.is_traced = torch.compiler.is_compiling()
         if not self.is_traced:
+            self.lock = threading.RLock()  # threads may share the slices of one tensor
+            # A view of each tensor that needs a gradient, which still does if the tensor is frozen meanwhile.
+            trains = self.needs_gradient
+            self.trained = [x.view_as(x) if trains and x is not None and x.requires_grad else None for x in head]
             self.versions, self.optimizer_steps = versions_of(head), optimizers.steps_taken()
             self.checkpoint, self.is_inference = current_checkpoint(), torch.is_inference_mode_enabled()
 
@@ -154,6 +171,16 @@ class Source:
             raise RuntimeError("these logits are lazy, and their weight has been freed, as by FSDP: `fuse` its layer")
         return head
 
+    def head_as_called(self) -> Head:
+        """`current_head`, with gradients for those tensors that needed one when it was called, and for no others."""
+
+        def as_called(tensor: Tensor | None, trained: Tensor | None) -> Tensor | None:
+            if tensor is None or tensor.requires_grad == (trained is not None):
+                return tensor
+            return tensor.detach() if trained is None else trained
+
+        return Head._make(map(as_called, self.current_head(), self.trained))
+
     def build(self, purpose: str) -> None:
         """Give every step its value, if that has not been done."""
         if self.is_built:
@@ -165,7 +192,7 @@ class Source:
                 step = reference()
                 if step is not None and step.value is None:  # it has one if an earlier try ran out of memory
                     step.run()
-        self.head, self.steps = None, []
+        self.head, self.steps, self.trained = None, [], []
 
     def below_autograd(self, hidden: Tensor) -> contextlib.ExitStack:
         """For eager steps: they are ATen operators, which autograd and autocast have seen when they were recorded."""

@@ -7,7 +7,7 @@ the ATen operators that it leads to are only recorded, and return more tensors w
 import contextlib
 import operator
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ from ..linear.functional import Head
 from .following import followed
 from .graph import WAITING_PACKAGES, HeadOutput, anchored, only_signals_between, owner_of
 from .recipe import Findings, Recipe, head_after
-from .shell import CALLER, QUESTIONS, Args, Kwargs, Shell, on_values
+from .shell import CALLER, QUESTIONS, Args, Kwargs, Shell, layout_of, on_values
 from .source import Source, Step
 from .transform import RULES, LogitTransform, is_in_place, transform_after
 from .uses import USES, fused_use
@@ -36,7 +36,10 @@ from .uses import USES, fused_use
 aten = torch.ops.aten
 # Autograd uses these to save a tensor, and to return a function's input as its output.
 ALIASES = (aten.detach.default, aten.alias.default, aten.view.default)
-NO_MEMORY = torch.empty(2**60, dtype=torch.uint8, device="meta")
+# These take only a tensor's shape, dtype and device.
+FACTORIES = {
+    getattr(aten, form.format(fill)) for fill in ("zeros", "ones", "empty", "full") for form in ("new_{}", "{}_like")
+}
 GONE_AROUND = "a fused loss has already gone around the gradient of these lazy logits, so {} could not see all of it"
 
 
@@ -51,8 +54,12 @@ class LazyLogits(Shell):
     node: Node | None
 
     def computed(self, purpose: str) -> Tensor:
-        self.source.build(purpose)
+        with self.source.lock:
+            self.source.build(purpose)
         return self.step.value
+
+    def replace_values(self, values: Tensor) -> None:
+        self.step = Step.with_value(values)
 
     @classmethod
     @never_traced
@@ -66,7 +73,8 @@ class LazyLogits(Shell):
             position = next((at for at, each in enumerate(args) if isinstance(each, LazyLogits)), None)
             logits = None if position is None else args[position]
             if logits is not None and position is not None:
-                result = logits.without_values(name, function, position, args, kwargs)
+                with logits.source.lock:
+                    result = logits.without_values(name, function, position, args, kwargs)
                 if result is not None:
                     return result
             return with_values(name, function, logits, args, kwargs)
@@ -107,7 +115,7 @@ class LazyLogits(Shell):
             self.findings = self.findings or Findings()
             if transform.dtype != self.dtype or transform.device != self.device:  # as under autocast
                 transform = transform._replace(dtype=self.dtype, device=self.device)
-            head = head_after(source.current_head(), transform)
+            head = head_after(source.head_as_called(), transform)
             if not (self.requires_grad and torch.is_grad_enabled()):
                 return Recipe(head, transform, source, self.findings).detached()
             if source.is_anchored:
@@ -126,9 +134,10 @@ class LazyLogits(Shell):
             after = transform_after(required(self.transform), name, position, others, kwargs)
         except (TypeError, IndexError, RuntimeError):  # bad arguments, of which PyTorch gives the better account
             return None
-        # A bias could need a gradient where these logits have been cut off from the head's.
+        # A bias could need a gradient where these logits have been cut off from that of the head or an earlier bias.
         revives = not self.requires_grad and any(isinstance(each, Tensor) and each.requires_grad for each in others)
-        if after is None or (revives and source.needs_gradient):
+        bias = required(self.transform).bias
+        if after is None or (revives and (source.needs_gradient or (bias is not None and bias.requires_grad))):
             return None
 
         source.recording = after
@@ -151,15 +160,27 @@ class LazyLogits(Shell):
         kwargs = kwargs or {}
         with without_subclass_functions():
             position = next((at for at, each in enumerate(args[:2]) if isinstance(each, LazyLogits)), None)
-            if position is not None and not args[position].source.is_built:
-                logits = args[position]
-                if logits.source.recording is not None:
-                    return logits.recorded(operator, position, args, kwargs)
-                if operator in ALIASES and (len(args) == 1 or list(args[1]) == list(logits.shape)):
-                    alias = logits.recorded(operator, position, args, kwargs)
-                    alias.transform, alias.edits, alias.node = logits.transform, logits.edits, logits.node
-                    return alias
+            if position is not None:
+                with args[position].source.lock:
+                    result = args[position].operator_without_values(operator, position, args, kwargs)
+                if result is not None:
+                    return result
             return on_values(operator, args, kwargs)
+
+    def operator_without_values(self, function: Any, position: int, args: Args, kwargs: Kwargs) -> object | None:
+        """The result of an ATen operator, or None if it needs the values."""
+        if self.source.is_built:
+            return None
+        if self.source.recording is not None:
+            return self.recorded(function, position, args, kwargs)
+        if function in ALIASES and (len(args) == 1 or list(args[1]) == list(self.shape)):
+            alias = self.recorded(function, position, args, kwargs)
+            alias.transform, alias.edits, alias.node = self.transform, self.edits, self.node
+            return alias
+        if position == 0 and function.overloadpacket in FACTORIES:
+            like = torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
+            return function(like, *args[1:], **kwargs)
+        return None
 
     def recorded(self, function: Any, position: int, args: Args, kwargs: Kwargs) -> Any:
         """Record an ATen operator that a rule has led to, and return tensors without values for its results."""
@@ -175,8 +196,7 @@ class LazyLogits(Shell):
         if in_place:
             return self
         if not function.is_view and function is not aten._unsafe_view.default:
-            shape = source.recording.tensor_shape if function is aten.index.Tensor else self.shape  # type: ignore[union-attr]
-            layout, device = torch.empty(shape, device="meta"), kwargs.get("device") or self.device
+            layout, device = result_layout(function, self, kwargs), kwargs.get("device") or self.device
             return new_logits(source, step, layout, result_dtype(function, self, others, kwargs), device)
 
         layouts = function(layout_of(self), *others, **kwargs)
@@ -201,9 +221,14 @@ class LazyLogits(Shell):
         return True
 
 
-def layout_of(logits: Tensor) -> Tensor:
-    """A tensor on no device, with the same sizes and strides."""
-    return NO_MEMORY.as_strided(logits.shape, logits.stride(), logits.storage_offset())
+def result_layout(function: Any, logits: LazyLogits, kwargs: Kwargs) -> Tensor:
+    """Of an ATen operator that a rule has led to, and that makes no view."""
+    if function is aten.index.Tensor:
+        return torch.empty(cast(LogitTransform, logits.source.recording).tensor_shape, device="meta")
+    strides = list(logits.stride())
+    if strides == sorted(strides, reverse=True) or function is aten._log_softmax.default:
+        return torch.empty(logits.shape, device="meta")  # which takes a tenth of the time
+    return torch.empty_like(layout_of(logits), memory_format=kwargs.get("memory_format") or torch.preserve_format)
 
 
 def result_dtype(function: Any, logits: Tensor, others: list[Any], kwargs: Kwargs) -> torch.dtype:

@@ -7,7 +7,7 @@ the same uses as `LazyLogits`.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -167,9 +167,7 @@ def followed_in_trace(loss: Loss, result: object) -> object:
     """The result of an operation on logits, behind a new proxy if it could still be logits."""
     if not could_be_logits(result):
         return result
-    step = Step(operator.call)
-    step.value = result
-    return TracedLogits(step, loss)
+    return TracedLogits(Step.with_value(cast(Tensor, result)), loss)
 
 
 def traced_output(source: Source) -> TracedLogits:

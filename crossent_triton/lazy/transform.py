@@ -93,7 +93,7 @@ def add(logits: LogitTransform, bias: object) -> LogitTransform | None:
     if not bias.numel() == bias.shape[-1] == logits.shape[-1]:
         return None
     # This is a copy, since the tensor may be changed before it is used: ZeRO-3 empties one when its owner's call ends.
-    added = bias.reshape(-1) / logits.scale
+    added = bias.reshape(-1).to(torch.promote_types(bias.dtype, torch.float32)) / logits.scale
     dtype = torch.promote_types(logits.dtype, bias.dtype)
     identity = None if torch.compiler.is_compiling() else object()
     return logits._replace(
@@ -134,6 +134,11 @@ def flatten(logits: LogitTransform, start_dim: int = 0, end_dim: int = -1) -> Lo
     shape = logits.shape
     start, end = start_dim % len(shape), end_dim % len(shape) + 1
     return reshape(logits, *shape[:start], math.prod(shape[start:end]), *shape[end:])
+
+
+def unflatten(logits: LogitTransform, dim: int, sizes: Sequence[int]) -> LogitTransform | None:
+    dim %= len(logits.shape)
+    return reshape(logits, *logits.shape[:dim], *sizes, *logits.shape[dim + 1 :])
 
 
 def unsqueeze(logits: LogitTransform, dim: int) -> LogitTransform | None:
@@ -230,12 +235,16 @@ RULES = {
         Rule(tanh, "tanh tanh_", is_arithmetic=True),
         Rule(log_softmax, "log_softmax special_log_softmax", "dim dtype _stacklevel"),
         Rule(to, "to type_as", "device dtype non_blocking copy"),
+        Rule(lambda logits, dtype: to(logits, dtype) if isinstance(dtype, torch.dtype) else None, "type"),
+        Rule(lambda logits: to(logits, "cpu"), "cpu"),
         Rule(lambda logits: to(logits, torch.float64), "double"),
         Rule(lambda logits: to(logits, torch.float32), "float"),
         Rule(lambda logits: to(logits, torch.bfloat16), "bfloat16"),
         Rule(lambda logits: to(logits, torch.float16), "half"),
         Rule(lambda logits: logits, "contiguous clone detach"),
         Rule(reshape, "view reshape"),
+        Rule(lambda logits, other: reshape(logits, *other.shape), "view_as reshape_as"),
+        Rule(unflatten, "unflatten"),
         Rule(flatten, "flatten", "start_dim end_dim"),
         Rule(unsqueeze, "unsqueeze", "dim"),
         Rule(squeeze, "squeeze", "dim"),
@@ -252,6 +261,9 @@ RULES = {
 }
 # Only these may take the logits as a later argument than the first.
 COMMUTATIVE = ("mul", "multiply", "add", "__mul__", "__add__")
+
+# And only these may follow a transposition.
+ANY_ORDER = ("transpose", "swapaxes", "permute", "to", "float", "contiguous", "clone", "detach")
 
 
 def is_in_place(name: str) -> bool:
@@ -271,6 +283,6 @@ def transform_after(
         return None
     if keywords and not all(key in rule.keywords.split() for key in keywords):
         return None
-    if (rule.is_arithmetic and logits.is_normalised) or (logits.has_classes_second and rule.apply is not transpose):
+    if (rule.is_arithmetic and logits.is_normalised) or (logits.has_classes_second and name not in ANY_ORDER):
         return None
     return rule.apply(logits, *others, **keywords)

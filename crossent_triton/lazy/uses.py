@@ -26,7 +26,8 @@ Dims = int | Sequence[int] | None
 
 
 def should_wait(recipe: Recipe) -> bool:
-    return recipe.findings is not None and recipe.is_small(WAITING_TOKENS, WAITING_SHARE)
+    """A result without a gradient never does: nothing would have it read before the head is next changed."""
+    return recipe.findings is not None and recipe.needs_gradient and recipe.is_small(WAITING_TOKENS, WAITING_SHARE)
 
 
 def is_on(tensor: object, transform: LogitTransform) -> bool:
@@ -131,7 +132,7 @@ def logsumexp(recipe: Recipe, dim: Dims, keepdim: bool = False) -> Tensor | None
     transform = recipe.transform
     if not is_over_classes(transform, dim) or transform.is_normalised or recipe.findings is None:
         return None
-    if not recipe.needs_gradient and transform.key in recipe.findings.statistics:
+    if not recipe.needs_gradient:
         return recipe.for_own_tokens(statistics(recipe)[0]).reshape(reduced_shape(transform, keepdim)).clone()
     return batch.join(recipe, None, reduced_shape(transform, keepdim), log_probs=0, logsumexp=1, waits=True)
 

@@ -19,8 +19,8 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
     """The loss and the statistics of a head's logits. Every public function of a head comes here.
 
     `options` are their keywords. `reduction=None` asks for the statistics alone, which are then differentiable.
-    With `casts_weights=True`, a head outside autocast may have another dtype than its hidden states, and is cast to
-    theirs a slice at a time.
+    With `casts_weights=True`, a head outside autocast may have other dtypes than its hidden states, as under autocast.
+    Its weight is cast to theirs a slice at a time.
     """
     group = options.get("process_group")
     try:

@@ -127,7 +127,7 @@ def matmul_dtype(head: Head, names: dict[str, str], casts_weight: bool) -> torch
     if torch.float64 not in dtypes and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     dtype = head.hidden.dtype
-    if (head.weight.dtype != dtype and not casts_weight) or (head.bias is not None and head.bias.dtype != dtype):
+    if not casts_weight and any([each is not None and each.dtype != dtype for each in (head.weight, head.bias)]):
         operands = f"{names['hidden']}, {names['weight']} and {names['bias']}"
         raise TypeError(f"outside autocast, {operands} must have one dtype, got {dtypes}")
     return dtype

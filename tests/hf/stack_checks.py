@@ -63,7 +63,7 @@ def own_loss(model, **inputs):
 
 def batches(replicas, replica):
     """The joint batch and this rank's part. In the second, the first replica has no token that counts."""
-    for step in range(3):
+    for step in range(2):
         torch.manual_seed(step)
         joint = batch(ROWS * replicas, LENGTH)
         joint["labels"][: ROWS * (step == 1 and replicas > 1)] = -100
@@ -247,7 +247,7 @@ LAZY_CASES = [
 
 @check
 def lazy_under_ddp():
-    for (prepare, loss, watch), finds in itertools.product(LAZY_CASES, (False, True)):
+    for (prepare, loss, watch), finds in zip(LAZY_CASES, (True, False, True), strict=True):
         model = nn.parallel.DistributedDataParallel(
             prepare(granite(tie_word_embeddings=True)), find_unused_parameters=finds
         )

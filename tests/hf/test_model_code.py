@@ -300,7 +300,7 @@ def test_logits_that_a_hook_keeps_can_be_read_after_a_step():
     model, inputs, kept = tiny_model("gemma2"), batch(), []
     model.lm_head.register_forward_hook(lambda module, args, logits: kept.append(logits.detach()))
     model(**inputs)
-    with pytest.warns(hf.NotFusedWarning, match="keeps them beyond the call"):
+    with pytest.warns(hf.NotFusedWarning, match="a hook that keeps them"):
         step(hf.patch(model), inputs)
     torch.optim.SGD(model.parameters(), 1.0).step()
     assert torch.equal(kept[1], kept[0])

@@ -1,5 +1,6 @@
 """transformers' Trainer on a patched model."""
 
+import importlib.util
 import os
 from unittest import mock
 
@@ -157,8 +158,8 @@ def test_a_seq2seq_trainer_that_generates_and_smooths(loss_only_eval, tmp_path):
     assert evaluated(hf.patch(tiny_model("t5", SEQ2SEQ), loss_only_eval=loss_only_eval, z_loss=0.1)) > expected + 1
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger_kernel")
 def test_ligers_other_kernels_leave_the_loss_ours(tmp_path, heads):
-    pytest.importorskip("liger_kernel")
     expected = trained(trainer_of(hf.patch(tiny_model("llama"), z_loss=0.1), tmp_path))
     config = dict.fromkeys(("rope", "rms_norm", "swiglu"), False)  # which would change transformers for good
     model = hf.patch(tiny_model("llama"), z_loss=0.1)

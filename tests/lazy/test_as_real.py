@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import crossent_triton as ct
 
 from ..oracle import DEVICE, leaf
-from .programs import B, T, V, check, check_built, labels, operands
+from .programs import B, T, V, check, check_built, labels, operands, outcome
 
 pytestmark = pytest.mark.host
 Y = labels()
@@ -57,6 +57,13 @@ def scaled_behind_autograds_back(logits):
 def scaled_through_data(logits):
     logits.data.mul_(2)
     return loss(logits)
+
+
+def with_other_data(logits):
+    earlier = logits.clone()
+    result = earlier.logsumexp(-1)
+    logits.data, result.data = logits.data / 2, result.data * 2
+    return loss(logits), loss(earlier), result
 
 
 def with_a_hook(logits):
@@ -108,6 +115,7 @@ BUILT = {
     "`reshape`": scaled_through_a_view,
     "`div_`": scaled_behind_autograds_back,
     "`reshape` ": scaled_through_data,
+    "a change of `data`": with_other_data,
     "`register_hook`": with_a_hook,
     "`retain_grad`": with_its_gradient,
     "`reshape`  ": as_a_leaf,
@@ -187,13 +195,15 @@ def test_use_after_a_step_raises(make):
     hidden, weight, bias = map(leaf, operands())
     logits, frozen = ct.lazy_logits(hidden, weight, bias), ct.lazy_logits(hidden.detach(), weight.detach().clone())
     loss(logits).backward()
+    expected, waiting = F.linear(hidden, weight, bias)[0].logsumexp(-1), (logits * 2)[0].div(2).logsumexp(-1)
     with torch.no_grad():
-        expected, waiting = F.linear(hidden, weight, bias)[0].logsumexp(-1), (logits * 2 / 2.0)[0].logsumexp(-1)
+        read_at_once = logits[0].logsumexp(-1)
         make([weight]).step() if make else weight.sub_(1)
     for use in (loss, torch.sin, lambda z: z.argmax(-1), str):
         with pytest.raises(RuntimeError, match="their head has changed since"):
             use(logits)
     assert loss(frozen) > 0
+    torch.testing.assert_close(read_at_once, expected)
     if make:
         torch.testing.assert_close(waiting * 1, expected)
 
@@ -229,3 +239,36 @@ def test_empty_logits():
     with pytest.warns(ct.NotFusedWarning):
         assert ct.lazy_logits(hidden[:0], weight).argmax(-1).shape == (0, T)
     assert ct.lazy_logits(hidden, weight).shape == (B, T, V)
+
+
+@pytest.mark.filterwarnings("ignore::crossent_triton.NotFusedWarning")
+@pytest.mark.parametrize("change", ["frozen", "thawed", "no_grad", "detached bias"])
+def test_gradients_go_to_what_needed_one_when_the_head_was_called(change, recwarn):
+    found = []
+    for make in (F.linear, ct.lazy_logits):
+        hidden, weight, first, second = tensors = [leaf(each) for each in (*operands(), operands()[2])]
+        weight.requires_grad_(change in ("frozen", "no_grad"))
+        with torch.set_grad_enabled(change not in ("no_grad", "detached bias")):
+            logits = make(hidden, weight)
+        weight.requires_grad_(change != "frozen")
+        total = loss(((logits + first).detach() if change == "detached bias" else logits) + second)
+        weight.requires_grad_()
+        total.backward()
+        found.append([each.grad for each in tensors])
+    torch.testing.assert_close(found[1], found[0])
+
+
+def test_an_input_that_is_changed_under_inference_mode():
+    with torch.inference_mode():
+        hidden, weight, _ = operands()
+        logits, expected = ct.lazy_logits(hidden, weight), loss(F.linear(hidden, weight))
+        hidden.zero_()
+        torch.testing.assert_close(loss(logits), expected)
+
+
+def test_built_logits_may_enter_a_compiled_graph():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda rows: rows.sin() * 2, backend="aot_eager", fullgraph=True)
+    with pytest.warns(ct.NotFusedWarning):
+        found = outcome(lambda z: compiled(z[..., 1:]), ct.lazy_logits, operands())
+    torch.testing.assert_close(found, outcome(lambda z: compiled(z[..., 1:]), F.linear, operands()))

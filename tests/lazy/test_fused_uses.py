@@ -1,8 +1,11 @@
 """What trainers do with their logits runs on the head, in as many matmuls as a direct call, and as accurately."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import crossent_triton as ct
 from bench.measure import peak_bytes
@@ -57,6 +60,16 @@ IN_ONE_CALL = {
     "a module": lambda z: torch.nn.CrossEntropyLoss()(z.flatten(0, 1), Y.flatten()),
     "classes second": lambda z: F.cross_entropy(z.transpose(1, 2), Y, reduction="none"),
     "permuted": lambda z: F.cross_entropy(z[:, 1:].permute(0, 2, 1), Y[:, 1:]),
+    "cast after transposing": lambda z: F.cross_entropy(z.transpose(1, 2).to(torch.float64).contiguous().float(), Y),
+    "other reshapes": lambda z: flat(
+        z.view(-1, V).unflatten(0, (B, T)).type(torch.float64).view_as(z.new_zeros(B, T, V))
+    ),
+    "squeezed rows": lambda z: torch.stack(
+        [
+            row.log_softmax(-1).gather(-1, at).squeeze(-1)
+            for row, at in zip(z.view(-1, 2, V), INDEX.view(-1, 2, 1), strict=True)
+        ]
+    ),
     "probabilities": lambda z: F.cross_entropy(z.view(-1, V), CLASS_WEIGHTS.softmax(0).expand(B * T, V)),
     "nll_loss": lambda z: flat(z.log_softmax(-1), loss=F.nll_loss),
     "a mask": lambda z: F.cross_entropy(z[Y % 2 == 1], Y[Y % 2 == 1]),
@@ -190,3 +203,36 @@ def test_the_memory_of_a_direct_call():
 def test_what_pytorch_refuses_is_refused(program, recwarn):
     with pytest.raises((IndexError, RuntimeError, ValueError)):
         program(ct.lazy_logits(*operands()))
+
+
+def test_a_bias_in_fp32_is_not_rounded_to_the_heads_precision():
+    given, bias = operands(torch.float16), CLASS_WEIGHTS.sin() * 3 - 4000
+    bias[-1] = -1e9
+    found = flat(ct.lazy_logits(*given).float() + bias, label_smoothing=1e-9, reduction="none")
+    exact = flat(F.linear(*(each.double() for each in given)) + bias, label_smoothing=1e-9, reduction="none")
+    torch.testing.assert_close(found.double(), exact, rtol=0, atol=2e-3)
+
+
+def test_threads_that_share_the_rows_of_one_tensor():
+    def in_threads(logits):
+        with ThreadPoolExecutor(B) as pool:
+            return torch.stack(list(pool.map(logsumexp_less_gather, logits, INDEX)))
+
+    expected = outcome(logsumexp_less_gather, F.linear, operands())
+    for _ in range(10):
+        torch.testing.assert_close(outcome(in_threads, ct.lazy_logits, operands()), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # which the compiler reads, and hides from users
+def test_a_waiting_result_may_be_read_in_a_checkpoint_or_a_compiled_graph():
+    check(lambda z: checkpoint(torch.square, z.logsumexp(-1), use_reentrant=False))
+    torch.compiler.reset()
+    program = torch.compile(lambda z: z.logsumexp(-1)[:, 1:].t().square() * 2, backend="aot_eager")
+    torch.testing.assert_close(outcome(program, ct.lazy_logits, operands()), outcome(program, F.linear, operands()))
+
+
+@pytest.mark.parametrize("program", [flat, logsumexp_less_gather])
+def test_a_second_derivative_raises(program):
+    hidden, *head = map(leaf, operands())
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(program(ct.lazy_logits(hidden, *head)).sum(), hidden, create_graph=True)
