@@ -3,6 +3,7 @@
 TRL calls a model's backbone, and guesses the scale and the cap from a list of names in the configuration.
 """
 
+import contextlib
 import math
 import sys
 import warnings
@@ -80,7 +81,9 @@ class ProbeEnded(Exception):
 def probed_transform(model: PreTrainedModel) -> Transform:
     """Run the model's `forward` on one token, with stand-ins for its backbone and its head. It needs no weights."""
     layer: Any = output_layer(model)
-    hidden, inputs = torch.linspace(1, 2, layer.in_features, device="cpu").view(1, 1, -1), []
+    # Powers of two, which a model may cast to half precision without a change.
+    hidden, inputs = 2.0 ** (torch.arange(layer.in_features, device="cpu") % 3).view(1, 1, -1), []
+    backbones = {model.base_model, model.get_decoder(), getattr(model, "model", model)} - {model, layer}
 
     def head(replaced: object, input: Tensor) -> Tensor:
         inputs.append(input)
@@ -88,10 +91,9 @@ def probed_transform(model: PreTrainedModel) -> Transform:
             ProbeSource(Head(input, input.new_zeros(()).expand(layer.out_features, len(hidden[0, 0]))), {}, None)
         )
 
-    with (
-        overriding(model.base_model, CALL_WITH_HOOKS, lambda *args, **kwargs: BackboneOutput(hidden)),
-        overriding(layer, CALL_WITH_HOOKS, head),
-    ):
+    with overriding(layer, CALL_WITH_HOOKS, head), contextlib.ExitStack() as stack:
+        for backbone in backbones:
+            stack.enter_context(overriding(backbone, CALL_WITH_HOOKS, lambda *args, **kwargs: BackboneOutput(hidden)))
         logits = type(model).forward(model, input_ids=torch.zeros((1, 1), dtype=torch.int64, device="cpu")).logits
     transform = logits.transform if isinstance(logits, LazyLogits) else None
     ratios = inputs[0].double() / hidden  # some models scale the head's input
