@@ -46,6 +46,8 @@ class Request(NamedTuple):
     backward_dtype: torch.dtype | None = None
     gradient_tolerance: float | None = None
     max_workspace_bytes: int | None = None
+    sum_input_grad: bool = True
+    weight_grad: int | None = None  # the number of the caller's buffer: see `linear/weight_grad.py`
     dtype: torch.dtype | None = None  # of the matmuls' operands
     teacher_dtype: torch.dtype | None = None
     traced_strategy: str | None = None  # chosen while tracing, where it fixes shapes before the labels are known
@@ -165,6 +167,7 @@ CHECKS: dict[str, Check] = {
     "teacher_logit_scale": positive,
     "teacher_softcap": optional(positive),
     **dict.fromkeys(("return_stats", "entropy", "argmax", "mean_logit", "log_sum_sq_probs", "inplace"), flag),
+    "sum_input_grad": flag,
     "process_group": optional(group_name),
     "vocab_start": optional(integer(0, "this rank's first class, zero or more")),
     "shift": integer(0, "a count of positions, zero or more (True is 1)"),

@@ -219,3 +219,8 @@ def excluded_dispatch_keys() -> object:
 def excluding(keys: Any) -> AbstractContextManager[None]:
     """Within the block, only these dispatch keys are switched off."""
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)
+
+
+def zeros_without_memory(like: Tensor) -> Tensor:
+    """Zeros that autograd can make a parameter's `.grad`. It would copy an expanded zero into a whole tensor."""
+    return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)

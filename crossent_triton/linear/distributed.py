@@ -36,7 +36,7 @@ def sharded_place(
 ) -> tuple[Place, shards.Shard]:
     """Shake hands with the other ranks."""
     head, request, rows = call.student, call.request, call.student.weight.shape[0]
-    key = request._replace(max_workspace_bytes=None), head.weight.shape, proposal
+    key = request._replace(max_workspace_bytes=None, weight_grad=None), head.weight.shape, proposal
     if not is_capturing(head.hidden):
         latest_shards[key] = shards.locate(call, head.hidden, rows, proposal, must_match)
     elif key not in latest_shards:

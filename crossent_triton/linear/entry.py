@@ -1,5 +1,8 @@
 """From the arguments of a function of a head to its results: check them, pack them, and run the operator."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 
 from ..core import checks
@@ -7,12 +10,14 @@ from ..core.call import Call, Scores
 from ..core.layout import as_rows
 from ..core.options import Request, cached_options
 from ..core.targets import PER_TOKEN, Given, check_given_tensors, shaped, shifted, targets_of, with_tensor_options
+from ..core.torch_internals import is_tracing_whole_graph, never_traced
 from ..kernels.arguments import Objective
 from ..parallel import dtensor, shards
 from .backward import backward_for
 from .distributed import split_head
 from .head import Head, check_head, check_teacher, class_count, with_dtypes
 from .operator import OPERATOR
+from .weight_grad import check_weight_grad, with_weight_grad
 
 
 def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, **options: object) -> Scores:
@@ -22,9 +27,16 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
     With `casts_weights=True`, a head outside autocast may have other dtypes than its hidden states, as under autocast.
     Its weight is cast to theirs a slice at a time.
     """
-    group = options.get("process_group")
+    if options.get("weight_grad") is not None and torch.compiler.is_compiling():
+        if is_tracing_whole_graph():
+            raise ValueError("weight_grad needs a graph break, which `fullgraph=True` and export forbid")
+        return score_head_eagerly(head, target, teacher, **options)
+    group, weight_grad = options.get("process_group"), cast(Tensor | None, options.pop("weight_grad", None))
     try:
         given, objective, request = checked(head, target, teacher, options)
+        if weight_grad is not None:
+            check_weight_grad(weight_grad, head, request)
+            head, request = with_weight_grad(weight_grad, head, request)
     except shards.ERRORS as error:
         shards.refuse(error, group, head.hidden)
     if teacher is not None:
@@ -45,6 +57,9 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
     return scores if split is None else dtensor.assembled(scores, split)
 
 
+score_head_eagerly = never_traced(score_head)
+
+
 def checked(
     head: Head, target: Tensor | None, teacher: Head | None, options: dict[str, object]
 ) -> tuple[Given, Objective, Request]:
@@ -62,6 +77,8 @@ def checked(
     check_head(head)
     if teacher is not None:
         check_teacher(teacher, head, request)
+    if not request.sum_input_grad and dtensor.any_among(*head):
+        raise ValueError("sum_input_grad=False does not work with DTensors, whose placements say what is summed")
     request = with_dtypes(request, head, teacher, casts_weights)
     token_shape, device = head.hidden.shape[:-1], head.hidden.device
     backward_for(request).check(request, device)

@@ -39,6 +39,8 @@ class LinearKeywords(TypedDict, total=False):
     max_workspace_bytes: int | None
     process_group: ProcessGroup | None
     vocab_start: int | None
+    weight_grad: Tensor | None
+    sum_input_grad: bool
 
 
 # fmt: off
@@ -82,6 +84,8 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
     return_stats: bool = False,
     process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
+    weight_grad: Tensor | None = None,
+    sum_input_grad: bool = True,
 ) -> Tensor | tuple[Tensor, TokenStats]:
     """The `cross_entropy` of `F.linear(input, linear_weight, linear_bias)`, a tile of logits at a time.
 
@@ -97,6 +101,8 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
         gradient_tolerance: Samples those two matmuls instead, without bias, to this expected error over each
             gradient's norm: from 0.003 to 0.1. The loss keeps its bits.
         max_workspace_bytes: Bounds what is allocated beyond the results and one fp32 `[N, H]` buffer.
+        weight_grad: An fp32 `[V, H]` tensor into which backward adds the head's gradient, in place of returning it.
+        sum_input_grad: With a `process_group`, False leaves `input` this rank's share of its gradient.
     """
     check_pytorch_options(options)
     scores = score_head(
@@ -120,6 +126,8 @@ def linear_cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' key
         return_stats=return_stats,
         process_group=process_group,
         vocab_start=vocab_start,
+        weight_grad=weight_grad,
+        sum_input_grad=sum_input_grad,
     )
     loss = required(scores.loss)
     return (loss, scores.stats) if return_stats else loss
@@ -151,6 +159,8 @@ def linear_token_stats(
     max_workspace_bytes: int | None = None,
     process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
+    weight_grad: Tensor | None = None,
+    sum_input_grad: bool = True,
 ) -> TokenStats:
     """The `token_stats` of `F.linear(input, linear_weight, linear_bias)`. See `linear_cross_entropy`."""
     return score_head(
@@ -172,6 +182,8 @@ def linear_token_stats(
         max_workspace_bytes=max_workspace_bytes,
         process_group=process_group,
         vocab_start=vocab_start,
+        weight_grad=weight_grad,
+        sum_input_grad=sum_input_grad,
     ).stats
 
 
@@ -199,6 +211,8 @@ def linear_divergence(
     max_workspace_bytes: int | None = None,
     process_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
+    weight_grad: Tensor | None = None,
+    sum_input_grad: bool = True,
 ) -> Tensor:
     """The `divergence` of two heads' logits, a tile at a time. Tokens that do not count cost no matmul.
 
@@ -223,5 +237,7 @@ def linear_divergence(
         max_workspace_bytes=max_workspace_bytes,
         process_group=process_group,
         vocab_start=vocab_start,
+        weight_grad=weight_grad,
+        sum_input_grad=sum_input_grad,
     )
     return required(scores.loss)

@@ -68,6 +68,7 @@ def problem_of(call: Call[Head]) -> Problem:
         needs_bias="bias" in needs,
         needs_probabilities="probabilities" in needs,
         always_buffers=dtype == torch.float16 or any([each.gradient_dtype not in matmul_results for each in weights]),
+        has_weight_grad=request.weight_grad is not None,
         row_factors=fp16.needs_row_factors(call),
         mixture=request.divergence == "mixture",
         record_fields=record_fields(call),

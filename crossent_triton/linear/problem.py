@@ -55,6 +55,7 @@ class Problem(NamedTuple):
     needs_probabilities: bool = False
     # Whether the weights' gradient always goes through an fp32 buffer: it is rescaled for fp16, or has a third dtype.
     always_buffers: bool = False
+    has_weight_grad: bool = False  # whether backward adds that gradient into the caller's own buffer instead
     row_factors: bool = False  # whether fp16 needs a scale for each token: see `fp16.needs_row_factors`
 
     # The statistics:
@@ -129,4 +130,6 @@ def ample_columns(rows: int) -> int:
 
 def buffers_weight_gradient(problem: Problem, tile: Tile, tokens: int) -> bool:
     """Whether backward sums the weights' gradient in an fp32 buffer, instead of writing it where it belongs."""
+    if problem.has_weight_grad:
+        return False
     return problem.trained_hidden_size > 0 and (problem.always_buffers or tile.rows < tokens)

@@ -369,3 +369,22 @@ def compiled():
         tensors = leaf(hidden), leaf(head[mine])
         results.append(torch.autograd.grad(function(*tensors), tensors))
     torch.testing.assert_close(*results)
+
+
+def gradient_contract():
+    """Each rank keeps its share of the hidden states' gradient, and adds the head's into a buffer of its own."""
+    mine, classes = shard(uneven(137)), sum(uneven(137))
+    hidden, head = randn(70, 16, dtype=torch.bfloat16), randn(classes, 16, scale=0.2, dtype=torch.bfloat16)
+    target, exact = labels(70, classes, 0.1), [oracle.double(each) for each in (hidden, head)]
+    oracle.linear_cross_entropy(*exact, target).backward()
+    for strategy, has_buffer in [(name, False) for name in STRATEGY_NAMES] + [("keep", True)]:
+        ours, buffer = (leaf(hidden), leaf(head[mine])), torch.zeros_like(head[mine], dtype=torch.float32)
+        options = {"process_group": dist.group.WORLD, "weight_grad": buffer if has_buffer else None}
+        with pytest.MonkeyPatch.context() as patch:
+            force(patch, strategy)
+            ct.linear_cross_entropy(*ours, target, sum_input_grad=False, **options).backward()
+        total = ours[0].grad.float()
+        assert relative_error(total, exact[0].grad) > 0.1
+        dist.all_reduce(total)
+        assert relative_error(total, exact[0].grad) < 6e-3
+        assert relative_error(buffer if has_buffer else ours[1].grad, exact[1].grad[mine]) < 6e-3

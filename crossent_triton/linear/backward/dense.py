@@ -53,10 +53,11 @@ class DenseBackward:
                 total[rows].zero_()
             return
         dhidden = None if sums.hidden is None else sliced(sums.hidden, rows)
-        self.multiply_main(gradient, student.main, rows, columns, dhidden, sums.weight)
+        adds = rows.start > 0 or self.tiles.call.request.weight_grad is not None
+        self.multiply_main(gradient, student.main, columns, dhidden, sums.weight, adds)
         if student.adapter is not None:
             dhidden = None if sums.adapter_hidden is None else sliced(sums.adapter_hidden, rows)
-            self.multiply_exactly(gradient, student.adapter, rows, columns, dhidden, sums.adapter_weight)
+            self.multiply_exactly(gradient, student.adapter, columns, dhidden, sums.adapter_weight, rows.start > 0)
         if sums.bias is not None:
             # The columns' sums, as a matmul by ones. Eight columns of them keep it aligned.
             ones, totals = gradient.matrix.new_ones((len(gradient.matrix), 8)), sums.bias.new_empty((len(sums.bias), 8))
@@ -70,19 +71,19 @@ class DenseBackward:
         self,
         gradient: TileGradient,
         term: Term,
-        rows: slice,
         columns: slice,
         dhidden: Tensor | None,
         dweight: Tensor | None,
+        adds: bool,
     ) -> None:
-        """Both matmuls of one term, for the tile of these `rows` and `columns`. The first to reach a sum sets it."""
+        """Both matmuls of one term, for a tile of these `columns`. Unless it `adds`, it overwrites `dweight`."""
         if dhidden is not None:
             for span in self.tiles.matmul_spans(columns, term.weight.needs_copy):
                 so_far = dhidden if span.start > 0 else None
                 part = tile_columns(gradient.matrix, span, columns)
                 matmul(dhidden, part, term.weight.operand(span), so_far, self.tiles.block)
         if dweight is not None:
-            self.transposed_product(dweight, gradient, term.hidden, columns, adds=rows.start > 0)
+            self.transposed_product(dweight, gradient, term.hidden, columns, adds)
 
     multiply_main = multiply_exactly  # for the head's own weight
 

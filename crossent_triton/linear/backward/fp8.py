@@ -59,10 +59,10 @@ class Fp8Backward(DenseBackward):
         self,
         gradient: TileGradient,
         term: Term,
-        rows: slice,
         columns: slice,
         dhidden: Tensor | None,
         dweight: Tensor | None,
+        adds: bool,
     ) -> None:
         if dhidden is None and dweight is None:
             return
@@ -107,7 +107,7 @@ class Fp8Backward(DenseBackward):
                 coefficients=(exact.values * factor[:, None]).flatten()[order],
                 operand=hidden,
             )
-            backend_for(dweight, "matrix").correct(dweight, product, corrections, rows.start > 0)
+            backend_for(dweight, "matrix").correct(dweight, product, corrections, adds)
 
     def rounded_product(
         self, out: Tensor, gradient: Tensor | None, operand: Tensor

@@ -120,15 +120,15 @@ class SampledBackward(DenseBackward):
         self,
         gradient: TileGradient,
         term: Term,
-        rows: slice,
         columns: slice,
         dhidden: Tensor | None,
         dweight: Tensor | None,
+        adds: bool,
     ) -> None:
         # A CUDA graph cannot wait for the survey, and Apple's GPUs lack the float64 that it needs.
         can_survey = not (is_capturing(gradient.matrix) or gradient.matrix.is_mps)
         if can_survey and (dhidden is not None or dweight is not None):
-            weight, adds = term.weight.unrounded(columns), rows.start > 0
+            weight = term.weight.unrounded(columns)
             with torch.autocast(weight.device.type, enabled=False):
                 of_classes, of_tokens = self.samples(
                     gradient,
@@ -141,7 +141,7 @@ class SampledBackward(DenseBackward):
                 if of_tokens is not None:
                     self.over_some_tokens(required(dweight), gradient, term.hidden, of_tokens, adds)
                     dweight = None
-        self.multiply_exactly(gradient, term, rows, columns, dhidden, dweight)
+        self.multiply_exactly(gradient, term, columns, dhidden, dweight, adds)
 
     @functools.cached_property
     def head_spread(self) -> Spread:

@@ -52,7 +52,7 @@ class GradientInForward(Strategy):
                 for total in sums.by_token().values():
                     sliced(total, rows).mul_(gradient.factor[:, None])
             del chunk, gradient  # or two would be alive at once
-        for total in sums.by_token().values():
+        for total in sums.by_token().values() if call.request.sum_input_grad else ():
             shards.all_reduce(total, tiles.group)
         return self.finish_forward(tiles, saved._replace(own=(assumed, *buffers)), results)
 
@@ -98,6 +98,8 @@ class GradientInForward(Strategy):
 
     @classmethod
     def is_possible(cls, problem: Problem) -> bool:
+        if problem.has_weight_grad:  # whose point is that there is no other sum
+            return False
         if problem.arriving == "scalar":
             return problem.needs_gradient
         # Trainers nearly always detach the entropy. If a gradient does arrive through it, backward recomputes.

@@ -12,9 +12,11 @@ from ..tokens import Tokens
 
 
 def new_gradients(call: Call[Head]) -> HeadGradients:
-    """An empty one for each tensor that needs it."""
+    """An empty one for each tensor that needs it, but for a weight whose gradient goes into the caller's buffer."""
     gradients = {}
     for name in call.needs:
+        if name == "weight" and call.request.weight_grad is not None:
+            continue
         tensor = required(call.targets.probabilities) if name == "probabilities" else getattr(call.student, name)
         gradients[name] = tensor.new_empty(tensor.shape)
     return HeadGradients(**gradients)

@@ -19,6 +19,7 @@ from ..plan import Plan
 from ..problem import Problem, Schedule, Tile, buffers_weight_gradient
 from ..routes import GradientRequest, Route
 from ..tiles import Chunk, Tiles, of_rows, tile_columns
+from ..weight_grad import weight_grad_of
 from .base import Saved
 from .gradients import gradients_to_fill, new_sums, store_by_class, store_by_token, zero_gradients
 
@@ -39,6 +40,8 @@ def tiled_backward(
     # A weight's gradient is written where it belongs, unless it takes several matmuls or a scale.
     parameters = out.by_class()
     direct = [] if plan.buffers_weight_gradient else [name for name in parameters if name != "bias"]
+    if (weight_grad := weight_grad_of(call.request)) is not None:
+        parameters, direct = parameters | {"weight": weight_grad}, [*direct, "weight"]
     summed = [name for name in (*out.by_token(), *parameters) if name not in direct]
     sums = new_sums(call.student, summed, plan.tokens.size, min(tiles.size.columns, tiles.classes))
 
@@ -61,7 +64,8 @@ def tiled_backward(
     del chunk
 
     factor = concatenated(list(factors.values()))
-    if tiles.group is not None:  # each rank has factors of its own, so they go on before the ranks' sums are added
+    if tiles.group is not None and call.request.sum_input_grad:
+        # Each rank has factors of its own, so they go on before the ranks' sums are added.
         for total in sums.by_token().values():
             shards.all_reduce(total if factor is None else total.mul_(factor[:, None]), tiles.group)
     elif factor is not None:
@@ -128,5 +132,5 @@ def tiled_backward_seconds(problem: Problem, schedule: Schedule, from_stored: bo
         return 0
     into_buffer = buffers_weight_gradient(problem, tile, problem.tokens)
     each = problem.route.gradient_seconds(problem, tile, casts_once, from_stored)
-    each += problem.backward.seconds(problem, tile, casts_once, into_buffer)
+    each += problem.backward.seconds(problem, tile, casts_once, into_buffer or problem.has_weight_grad)
     return costs.pass_seconds(problem, tile, each, casts_once, into_buffer)
