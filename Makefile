@@ -17,7 +17,9 @@ CLIENT_swift = ms-swift==4.6.0 "torch<2.15"  # it calls torch.jit.script, which 
 CLIENT_lm-eval = "lm-eval[hf]==0.4.13"
 CLIENT_litgpt = litgpt==0.5.13
 CLIENT_axolotl = axolotl==0.21.0
-CLIENTS = llamafactory swift lm-eval litgpt axolotl
+CLIENT_megatron = megatron-core==0.21.0
+CLIENT_verl = verl==0.10.0
+CLIENTS = llamafactory swift lm-eval litgpt axolotl megatron verl
 
 clients: $(CLIENTS:%=.venv-clients/%/.installed)
 	$(VENV)/bin/python -m pytest tests/clients/check_clients.py $(ARGS)

@@ -5,6 +5,7 @@ A pickle names classes and functions by module and name, and an object's attribu
 - `TokenStats`, and the two modules with their attributes;
 - in `hf.options`, `Options` with the order of its fields, and `Patch`;
 - in `hf.patching`, `WeakMethod`, `BoundForward`, `PatchedForward` with its attributes, and `make_replica`;
+- `lazy.fusing.FusedForward` with its attribute, and `WeakMethod` and `make_replica` in `parallel.overrides` too;
 - in `hf.outputs`, `NoLogits` and `rebuilt`;
 - for 0.1.0, `request.TokenStats`, `hf.patching.Patch` and `hf.interception.Epilogue`.
 """

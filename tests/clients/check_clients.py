@@ -129,3 +129,8 @@ def test_axolotl(model, tmp_path):
         (tmp_path / f"{name}.yaml").write_text(json.dumps(config | more | {"output_dir": str(tmp_path / name)}))
         run("axolotl", tmp_path, *program, f"{name}.yaml")
     torch.testing.assert_close(logged(tmp_path / "fused"), logged(tmp_path / "own"), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("client", ["megatron", "verl"])
+def test_on_two_ranks(client, tmp_path):
+    run(client, tmp_path, Path(__file__).with_name(f"{client}_step.py"))
