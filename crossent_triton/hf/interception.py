@@ -63,9 +63,11 @@ class Interception:
         outlives_call: bool = False,
     ) -> None:
         self.model, self.layer, self.patch, self.defers = model, output_layer(model), patch_of(model), defers
+        # Lazy logits that the caller gets have to be tensors, and so cannot be made in a trace.
         self.is_traced = torch.compiler.is_compiling() and not options.lazy
         self.refusal = self.why_not_lazy() if defers else None
-        self.is_traced |= torch.compiler.is_compiling() and self.refusal is not None
+        if self.refusal is not None:  # real logits need no graph break
+            self.is_traced = torch.compiler.is_compiling()
         stays_gathered = not (options.lazy or outlives_call or is_freed_early(model, self.layer))
         self.loss = (ModelLoss if wants_loss else NoLoss)(options, Checkpoints())
         self.head = LazyHead(model, self.layer, self.loss, defers and self.refusal is None, stays_gathered)
@@ -125,13 +127,8 @@ class Interception:
     def eagerly(self, forward: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         # Hooks get lazy logits as they would real ones, but for those of tensor parallelism, which need a DTensor.
         self.head.is_inside = self.head.defers and not is_tensor_parallel(self.layer)
-        name = (
-            forward_name(self.layer)
-            if self.head.is_inside
-            else CALL_WITH_HOOKS
-            if is_wrapped(self.layer)
-            else "forward"
-        )
+        whole_call = CALL_WITH_HOOKS if is_wrapped(self.layer) else "forward"
+        name = forward_name(self.layer) if self.head.is_inside else whole_call
         with (
             overriding(self.layer, name, self.head.eagerly),
             overriding(self.model, "_loss_function", self.loss.eagerly, loss_function_of(self.model)),

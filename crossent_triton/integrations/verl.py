@@ -33,8 +33,9 @@ def linear_cross_entropy(
 
     With a process group, the gradient of `hidden` is this rank's share: verl sums those itself.
     """
-    check_options(reduction=(reduction := (reduction or "none").lower()))
-    is_flat = labels.dim() == 1 < hidden.dim() - 1
+    reduction = (reduction or "none").lower()
+    check_options(reduction=reduction)
+    is_flat = labels.dim() == 1 and hidden.dim() > 2
     stats = linear_token_stats(
         hidden,
         weight,
