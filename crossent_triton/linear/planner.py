@@ -27,6 +27,8 @@ TOLERATED_SLOWDOWN = 1.02
 ESTIMATE_ERROR = 1.25
 # A saving is not worth any time unless it is this share of the memory, and this many bytes.
 SHARE_WORTH_SAVING, BYTES_WORTH_SAVING = 0.1, 2**26
+# Where sampling has to keep the exact call's tiles, and those fill the default limit, it may take this share more.
+ROOM_BESIDE_EXACT_TILES = 0.5
 # Backward's tiles are a multiple of this many classes wide, wherever one such fits.
 BACKWARD_UNIT = 256
 # And all but the smallest tiles are a multiple of this many tokens tall.
@@ -184,11 +186,13 @@ def estimates(
     found = {}
     for strategy in strategies:
         limit = default_budget(problem, strategy) if budget is None else budget
+        is_as_exact = budget is None and like is not None and strategy is like.strategy
+        most = limit + problem.card.tile_bytes * ROOM_BESIDE_EXACT_TILES * is_as_exact
         for schedule in candidates(problem, limit, strategy, like):
             if max(schedule.forward_tile.rows, (schedule.backward_tile or schedule.forward_tile).rows) < most_rows:
                 size = workspace_bytes(problem, schedule)
                 # Rounded, so that equal times tie whatever the order of their sums, and the smaller schedule wins.
-                found[schedule] = Estimate(round(strategy.seconds(problem, schedule), 13), size, size <= limit)
+                found[schedule] = Estimate(round(strategy.seconds(problem, schedule), 13), size, size <= most)
     return found
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from crossent_triton.core import torch_internals as internals
@@ -116,3 +117,25 @@ def test_is_inside_autograd_function():
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert not internals.is_inside_autograd_function()
+
+
+def test_current_checkpoint_and_keeps_graph():
+    seen, start = [], torch.ones((), requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.current_checkpoint() is None
+    result = checkpoint(lambda x: seen.append(internals.current_checkpoint()) or x * 2, start, use_reentrant=False)
+    assert seen.pop() is not None
+    result.register_hook(lambda gradient: seen.append(internals.keeps_graph()))
+    result.backward(retain_graph=True)
+    result.backward()
+    assert [each for each in seen if isinstance(each, bool)] == [True, False]
+
+
+def test_zeros_without_memory_become_a_gradient_as_they_are():
+    class Placeholder(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight: weight.sum())
+        backward = staticmethod(lambda ctx, gradient: internals.zeros_without_memory(weight))
+
+    weight = torch.ones(1000, requires_grad=True)
+    Placeholder.apply(weight).backward()
+    assert weight.grad._is_zerotensor()

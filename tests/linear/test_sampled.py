@@ -14,7 +14,7 @@ from bench.measure import peak_bytes
 from crossent_triton.linear import cards, planner, tokens
 from crossent_triton.linear.backward import SampledBackward, sampled, sampled_costs
 from crossent_triton.linear.functional import Head, score_head
-from crossent_triton.linear.routes import EpilogueRoute, HalfLibraryRoute
+from crossent_triton.linear.routes import EpilogueRoute, HalfLibraryRoute, LibraryRoute
 from crossent_triton.linear.strategies import GradientInForward, Keep
 
 from .. import oracle
@@ -394,3 +394,12 @@ def test_the_passes_read_the_tile_three_times_and_once_more_for_the_head(draws, 
     gathers = [each for each in passes if each.name == "gather_kernel"]
     assert all(each.wide >= each.stored for each in gathers)
     assert sum(each.distinct_loaded for each in gathers) < 2.5 * 256 * 2048 * 2  # with the operands' rows
+
+
+def test_exact_tiles_that_fill_the_default_limit_are_sampled_all_the_same():
+    exact = problem(4096, (2048, 128256), True, LibraryRoute, itemsize=4, card=cards.CPU, without_kernels=True)
+    sampling = exact._replace(backward=SampledBackward)
+    before, after = planner.choose(exact, None), planner.choose(sampling, None)
+    limit = planner.default_budget(exact, before.strategy)
+    assert not after.is_exact and after.forward_tile == before.forward_tile
+    assert limit < planner.workspace_bytes(sampling, after) < limit + cards.CPU.tile_bytes / 2

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.backend import backend_for
+from ...core.backend import backend_for, uses_kernels
 from ...core.call import accumulator_dtype, required
 from ...core.layout import spans
 from ...parallel import shards
@@ -200,7 +200,7 @@ class SampledBackward(DenseBackward):
 
         for block, (start, end) in zip(token_blocks(tokens), itertools.pairwise([0, *ends]), strict=True):
             total = out[block]
-            for piece in spans(end, sampled_costs.piece_of(classes, matrix.is_cpu), start):
+            for piece in spans(end, sampled_costs.piece_of(classes, not uses_kernels(matrix)), start):
                 size = padded(piece.stop - piece.start)
                 left, right = matrix.new_empty((len(total), size)), matrix.new_empty((size, hidden_size))
                 backend.gather(left, matrix[block], columns=indices[piece])
@@ -216,7 +216,7 @@ class SampledBackward(DenseBackward):
         """`G.T @ hidden`, written or added to `out`."""
         matrix, backend, block = gradient.matrix, backend_for(gradient.matrix, "matrix"), self.tiles.block
         (tokens, classes), hidden_size, (found, sample, exact_count) = matrix.shape, hidden.shape[1], drawn
-        count, step = len(sample.indices), sampled_costs.piece_of(classes, matrix.is_cpu)
+        count, step = len(sample.indices), sampled_costs.piece_of(classes, not uses_kernels(matrix))
         is_exact = found.ranks < exact_count
 
         # The centre's part goes in as one more token, which shares its size between the sides as a sampled one does.
@@ -240,7 +240,7 @@ class SampledBackward(DenseBackward):
         del right
 
         exact, scaled = torch.nonzero_static(is_exact, size=exact_count)[:, 0], self.times_factors(hidden, gradient)
-        for indices in exact.split(sampled_costs.exact_piece_of(classes, hidden_size, matrix.is_cpu)):
+        for indices in exact.split(sampled_costs.exact_piece_of(classes, hidden_size, not uses_kernels(matrix))):
             left = matrix.new_empty((tokens, padded(len(indices))))
             backend.gather(left, matrix, columns=indices)
             product = out.new_empty((left.shape[1], hidden_size))

@@ -11,20 +11,20 @@ from .survey import DIRECTIONS, EXACT_SHARES, MOST_BLOCKS, token_blocks
 HIDDEN_SHARE, WEIGHT_SHARE = 0.2, 0.35
 # How many small operations the survey and the samples take.
 CALLS = 150
-# The most classes that are gathered for one matmul. A CPU would take fresh pages from the system for each large one.
-MOST_GATHERED, MOST_GATHERED_ON_CPU = 16384, 1024
+# The most classes that are gathered for one matmul. Without kernels, a CPU would take fresh pages for each large one.
+MOST_GATHERED, MOST_GATHERED_PLAINLY = 16384, 1024
 # And the most elements of the head's gradient that one matmul makes apart from it, to be scattered.
 MOST_SCATTERED = 2**24
 
 
-def piece_of(classes: int, is_cpu: bool = False) -> int:
+def piece_of(classes: int, without_kernels: bool) -> int:
     """How many of a tile's classes are gathered at once."""
-    return min(padded(classes // 4 + 1), MOST_GATHERED_ON_CPU if is_cpu else MOST_GATHERED)
+    return min(padded(classes // 4 + 1), MOST_GATHERED_PLAINLY if without_kernels else MOST_GATHERED)
 
 
-def exact_piece_of(classes: int, hidden_size: int, is_cpu: bool = False) -> int:
+def exact_piece_of(classes: int, hidden_size: int, without_kernels: bool) -> int:
     """The same for the classes whose rows of the head's gradient are exact."""
-    return min(piece_of(classes, is_cpu), padded(MOST_SCATTERED // hidden_size))
+    return min(piece_of(classes, without_kernels), padded(MOST_SCATTERED // hidden_size))
 
 
 def seconds_an_entry(card: Card, hidden_size: int, itemsize: int) -> tuple[float, float]:
@@ -73,7 +73,11 @@ def workspace_bytes(problem: Problem, tile: Tile) -> int:
         problem.hidden_size,
         problem.sum_itemsize,
     )
-    blocks, counts, piece = len(token_blocks(tile.rows)), len(EXACT_SHARES), piece_of(tile.columns)
+    blocks, counts, piece = (
+        len(token_blocks(tile.rows)),
+        len(EXACT_SHARES),
+        piece_of(tile.columns, problem.without_kernels),
+    )
     vectors = classes * (blocks * 64 + 64) + rows * (counts * 64 + 64) + hidden_size * DIRECTIONS * 8 * wide
     probes = (classes + rows + hidden_size) * (MOST_BLOCKS + DIRECTIONS + counts) * 3 * wide
     if problem.without_kernels:  # which widens a block at a time
@@ -83,6 +87,6 @@ def workspace_bytes(problem: Problem, tile: Tile) -> int:
         probes += (classes * rows + (classes + rows) * hidden_size) // 32
     gathered = (token_blocks(tile.rows)[0].stop + hidden_size) * piece * problem.itemsize
     if problem.trained_hidden_size:
-        scattered = 2 * exact_piece_of(tile.columns, hidden_size) * hidden_size * wide
+        scattered = 2 * exact_piece_of(tile.columns, hidden_size, problem.without_kernels) * hidden_size * wide
         gathered = max(gathered, (piece + hidden_size) * rows * problem.itemsize + scattered)
     return head_spread_bytes(problem) + vectors + max(probes, gathered)
