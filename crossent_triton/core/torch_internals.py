@@ -224,3 +224,8 @@ def excluding(keys: Any) -> AbstractContextManager[None]:
 def zeros_without_memory(like: Tensor) -> Tensor:
     """Zeros that autograd can make a parameter's `.grad`. It would copy an expanded zero into a whole tensor."""
     return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
+
+
+def is_part_of_backward(node: Any) -> bool:
+    """Inside a backward: whether it will reach this node. One that was given `inputs` goes only where those are."""
+    return torch._C._will_engine_execute_node(node)

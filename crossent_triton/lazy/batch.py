@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from ..core.call import Scores, required
 from ..core.torch_internals import (
@@ -25,6 +24,7 @@ from ..core.torch_internals import (
     keeps_graph,
 )
 from ..linear.functional import Head
+from .graph import saving_as_usual
 from .optimizers import step_counter
 from .pending import pending
 from .recipe import UNUSED, Findings, Recipe
@@ -82,10 +82,7 @@ class Batch:
     @contextlib.contextmanager
     def as_when_begun(self) -> Iterator[None]:
         """A result may be first read anywhere: without gradients, inside an operator, or inside a checkpoint."""
-        is_in_other_checkpoint = current_checkpoint() not in (None, self.checkpoint)  # which would not repeat this call
-        hooks = (
-            saved_tensors_hooks(Tensor.detach, Tensor.detach) if is_in_other_checkpoint else contextlib.nullcontext()
-        )
+        hooks = saving_as_usual(current_checkpoint() not in (None, self.checkpoint))  # which would not repeat this call
         with torch.inference_mode(self.is_inference), excluding(self.excluded_keys), torch.enable_grad(), hooks:
             yield
 

@@ -5,13 +5,14 @@ to the head. Wrappers such as FSDP wait for the gradient of a module's output, a
 the fused use is *anchored*. It then sends an empty gradient through the logits, which costs nothing.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, saved_tensors_hooks
 
 from ..core.call import required
 from ..linear.functional import Head
@@ -126,3 +127,8 @@ def only_signals_between(node: Any, earlier: Node) -> bool:
         return False
     node.set_materialize_grads(False)  # or it would be given zeros as large as the logits
     return any(only_signals_between(each, earlier) for each, _ in node.next_functions)
+
+
+def saving_as_usual(overrides_hooks: bool) -> contextlib.AbstractContextManager[object]:
+    """Within the block, if it `overrides_hooks`, tensors are saved for backward as they are."""
+    return saved_tensors_hooks(Tensor.detach, Tensor.detach) if overrides_hooks else contextlib.nullcontext()

@@ -18,6 +18,7 @@ from ..core.call import required
 from ..core.torch_internals import (
     changes_an_argument,
     current_checkpoint,
+    has_saved_tensor_hooks,
     is_inside_autograd_function,
     never_traced,
     without_memory,
@@ -26,7 +27,7 @@ from ..core.torch_internals import (
 from ..core.tree import map_leaves
 from ..linear.functional import Head
 from .following import followed
-from .graph import WAITING_PACKAGES, HeadOutput, anchored, only_signals_between, owner_of
+from .graph import WAITING_PACKAGES, HeadOutput, anchored, only_signals_between, owner_of, saving_as_usual
 from .recipe import Findings, Recipe, head_after
 from .shell import CALLER, QUESTIONS, Args, Kwargs, Shell, layout_of, on_values
 from .source import Source, Step
@@ -142,7 +143,9 @@ class LazyLogits(Shell):
 
         source.recording = after
         try:
-            result = function(*args, **kwargs)
+            # A hook that offloads what autograd saves would build it. A checkpoint's only drops it.
+            with saving_as_usual(has_saved_tensor_hooks() and current_checkpoint() is None):
+                result = function(*args, **kwargs)
         finally:
             source.recording = None
         self.findings = self.findings or Findings()

@@ -267,14 +267,17 @@ def choose_sampled(problem: Problem, budget: int | None, strategy: type[Strategy
             exact,
         )
     slowest = estimates(exact_problem, budget, [exact.strategy], like=exact)[exact].seconds
+    fitting = {schedule: each for schedule, each in estimates(problem, budget, strategies, like).items() if each.fits}
+    kept = {
+        schedule: each for schedule, each in fitting.items() if schedule.strategy.holds_all_logits and wants_to_keep
+    }
     found = {
         schedule: each
-        for schedule, each in estimates(problem, budget, strategies, like).items()
-        if each.fits and each.seconds < slowest
+        for schedule, each in (kept or fitting).items()
+        if each.seconds < slowest
         if SampledBackward.for_tile(problem, schedule.strategy.multiplied_tile(problem, schedule)) is SampledBackward
     }
-    kept = {schedule: each for schedule, each in found.items() if schedule.strategy.holds_all_logits and wants_to_keep}
-    return best_of(kept or found, saves_memory=budget is None) if found else exact._replace(is_exact=True)
+    return best_of(found, saves_memory=budget is None) if found else exact._replace(is_exact=True)
 
 
 def rounded_up(tokens: int) -> int:

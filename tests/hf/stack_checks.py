@@ -310,7 +310,17 @@ def head_split_along_its_hidden_dimension_warns():
 
 @check
 def loaded_with_a_tensor_parallel_plan():
-    folder, plan = shared_folder(granite()), transformers.distributed.DistributedConfig(tp_size=dist.get_world_size())
+    folder = shared_folder(granite())
+    if not hasattr(transformers.distributed.DistributedConfig, "tp_size"):  # then a hook gathers plain shards' logits
+        model, inputs = (
+            patch(CAUSAL.from_pretrained(folder, tp_plan={"lm_head": "colwise_gather_output"}).train()),
+            batch(),
+        )
+        assert model.lm_head.weight.shape[0] == 300
+        with pytest.warns(hf.NotFusedWarning):
+            torch.testing.assert_close(model(**inputs).loss, granite()(**inputs).loss)
+        return
+    plan = transformers.distributed.DistributedConfig(tp_size=dist.get_world_size())
     for loss in (own_loss, stats_loss):
         model = CAUSAL.from_pretrained(folder, distributed_config=plan).train()
         assert model.lm_head.weight.to_local().shape[0] == 300

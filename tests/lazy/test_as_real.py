@@ -272,3 +272,15 @@ def test_built_logits_may_enter_a_compiled_graph():
     with pytest.warns(ct.NotFusedWarning):
         found = outcome(lambda z: compiled(z[..., 1:]), ct.lazy_logits, operands())
     torch.testing.assert_close(found, outcome(lambda z: compiled(z[..., 1:]), F.linear, operands()))
+
+
+def test_a_hook_that_offloads_activations_builds_nothing_and_misses_nothing():
+    def offloaded(use):
+        def program(logits):
+            with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach() + 0, lambda each: each):
+                return use((logits / 2).tanh())
+
+        return program
+
+    check(offloaded(loss))
+    check_built(offloaded(torch.sin), "`sin`")

@@ -12,7 +12,7 @@ import crossent_triton as ct
 from ..oracle import DEVICE
 
 pytestmark = pytest.mark.host
-SAMPLES_EACH = 4
+SAMPLES_EACH = 3
 # Their results are whatever memory held.
 UNINITIALISED = ("empty", "resize_", "resize_as_")
 

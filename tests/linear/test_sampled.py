@@ -403,3 +403,12 @@ def test_exact_tiles_that_fill_the_default_limit_are_sampled_all_the_same():
     limit = planner.default_budget(exact, before.strategy)
     assert not after.is_exact and after.forward_tile == before.forward_tile
     assert limit < planner.workspace_bytes(sampling, after) < limit + cards.CPU.tile_bytes / 2
+
+
+def test_a_frozen_head_whose_logits_fit_is_never_sampled_before_its_upstream_is_known():
+    for tokens_, hidden_size in itertools.product((1024, 2048), (512, 4096)):
+        given = {"itemsize": 4, "card": cards.CPU, "without_kernels": True, "arriving": "per_token"}
+        schedule = planner.choose(
+            problem(tokens_, (hidden_size, 32000), False, LibraryRoute, backward=SampledBackward, **given), None
+        )
+        assert schedule.is_exact or schedule.strategy is Keep

@@ -21,11 +21,11 @@ def operands(dtype=torch.bfloat16):
     return randn(N, H, scale=1, dtype=dtype), randn(V, H, scale=0.3, dtype=dtype), randn(V, dtype=dtype)
 
 
-def check(loss, hidden, head, bias, tolerance=6e-3, trainable=True):
+def check(loss, hidden, head, bias, tolerance=6e-3):
     """`loss` takes the three operands, and keywords. Two micro-batches are under way at once."""
     exact = [oracle.double(each) for each in (hidden, head, bias)]
     (loss(*exact).sum() * 3).backward()
-    ours, before = [leaf(hidden), leaf(head).requires_grad_(trainable), leaf(bias)], randn(*head.shape, scale=0.01)
+    ours, before = [leaf(hidden), leaf(head), leaf(bias)], randn(*head.shape, scale=0.01)
     buffer = before.clone()
     first, second = (loss(*ours, weight_grad=buffer.view_as(buffer)).sum() for _ in range(2))
     assert torch.equal(buffer, before)
@@ -49,7 +49,7 @@ def test_each_strategy_in_several_tiles(strategy, dtype, backend, monkeypatch):
     check(cross_entropy(labels(N, V - 9, 0.2), vocab_size=V - 9), *operands(dtype))
 
 
-@pytest.mark.parametrize("kind", ["options", "statistics", "divergence", "frozen", "checkpointed", "autocast"])
+@pytest.mark.parametrize("kind", ["options", "statistics", "divergence", "checkpointed", "autocast"])
 def test_each_kind_of_call(kind, monkeypatch):
     monkeypatch.setenv("CROSSENT_BACKEND", "torch")
     target, teacher = labels(N, V, 0.2), operands()
@@ -69,11 +69,10 @@ def test_each_kind_of_call(kind, monkeypatch):
         "options": cross_entropy(target, label_smoothing=0.1, softcap=5.0, z_loss=0.01, reduction="none"),
         "statistics": statistics,
         "divergence": divergence,
-        "frozen": cross_entropy(target),
         "checkpointed": lambda *given, **more: checkpoint(cross_entropy(target), *given, use_reentrant=False, **more),
         "autocast": torch.autocast(DEVICE, torch.bfloat16)(cross_entropy(target)),
     }[kind]
-    check(loss, *(each.float() if kind == "autocast" else each for each in operands()), trainable=kind != "frozen")
+    check(loss, *(each.float() if kind == "autocast" else each for each in operands()))
 
 
 def test_sampled(backend, monkeypatch):
@@ -137,3 +136,16 @@ def test_what_does_not_fit_is_refused_by_name(trouble):
     backward_dtype = torch.float8_e4m3fn if trouble == "backward_dtype" else None
     with pytest.raises((TypeError, ValueError), match="weight_grad"):
         ct.linear_cross_entropy(hidden, head, labels(N, V, 0), weight_grad=buffer, backward_dtype=backward_dtype)
+
+
+def test_only_a_backward_that_is_for_the_weight_adds(backend):
+    hidden, head, _ = map(leaf, operands())
+    target, buffer = labels(N, V, 0), torch.zeros(V, H, device=DEVICE)
+    ct.linear_cross_entropy(hidden, head.detach(), target, weight_grad=buffer).backward()
+    loss = ct.linear_cross_entropy(hidden, head, target, weight_grad=buffer)
+    torch.autograd.grad(loss, hidden, retain_graph=True)
+    assert not buffer.any()
+    loss.backward(inputs=[head])
+    assert relative_error(buffer, torch.autograd.grad(ct.linear_cross_entropy(hidden, head, target), head)[0]) < 6e-3
+    with pytest.raises(ValueError, match="weight_grad needs a linear_weight that is a leaf"):
+        ct.linear_cross_entropy(hidden, head * 2, target, weight_grad=buffer)
