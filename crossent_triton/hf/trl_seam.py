@@ -94,7 +94,6 @@ class LogProbs(NamedTuple):
     """Takes the place of TRL's `ChunkedLogProbFunction`, an `autograd.Function` of which TRL only calls `apply`."""
 
     options: Options
-    result_count: int = 6  # older releases have no `score_ids`, and so one less
 
     def apply(
         self,
@@ -144,8 +143,7 @@ class LogProbs(NamedTuple):
             is_missing = (support_ids != targets[:, None]).all(1) & (support_ids >= 0).any(1) & (targets >= 0)
             log_probs = torch.where(is_missing, F.logsigmoid(log_probs), log_probs)
         is_top1 = None if scores.argmax is None else scores.argmax == targets
-        results = log_probs, scores.entropy, scores.log_sum_sq_probs, scores.mean_logit, is_top1, of_score_ids
-        return results[: self.result_count]
+        return log_probs, scores.entropy, scores.log_sum_sq_probs, scores.mean_logit, is_top1, of_score_ids
 
 
 def divergence_loss(
@@ -238,17 +236,15 @@ def patch_trl(
     unpatch_trl()
     try:
         utils, distillation = importlib.import_module(LOG_PROBS_MODULE), importlib.import_module(DIVERGENCE_MODULE)
-        theirs = getattr(utils, LOG_PROBS)
-        result_count = 5 + ("score_ids" in inspect.signature(theirs.forward).parameters)
-        check_log_probs(LogProbs(Options(), result_count).apply, theirs)
+        check_log_probs(LogProbs(Options()).apply, getattr(utils, LOG_PROBS))
         check_divergence(functools.partial(divergence_loss, Options()), getattr(distillation, DIVERGENCE))
-    except (ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ImportError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ImportError(
-            f"hf.patch_trl does not fit TRL {trl.__version__}: {error}. It fits TRL 1.15 to 1.21"
+            f"hf.patch_trl does not fit TRL {trl.__version__}: {error}. It fits TRL 1.17 to 1.21"
         ) from error
     compute_loss = wrapped(trl.SFTTrainer.compute_loss, functools.partial(sft_compute_loss, options))
     for owner, name, replacement in (
-        (utils, LOG_PROBS, LogProbs(options, result_count)),
+        (utils, LOG_PROBS, LogProbs(options)),
         (distillation, DIVERGENCE, functools.partial(divergence_loss, options)),
         (trl.SFTTrainer, "compute_loss", compute_loss),
     ):
