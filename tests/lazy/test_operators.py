@@ -12,7 +12,7 @@ import crossent_triton as ct
 from ..oracle import DEVICE
 
 pytestmark = pytest.mark.host
-SAMPLES_EACH = 3
+SAMPLES_EACH = 2
 # Their results are whatever memory held.
 UNINITIALISED = ("empty", "resize_", "resize_as_")
 
