@@ -44,6 +44,7 @@ class Targets(NamedTuple):
     temperatures: Tensor | None = None
     selected: Tensor | None = None  # [tokens, P]: more classes whose logits are wanted, or -1. See `selection.py`
     normalizer: Tensor | None = None
+    stored_logits: Tensor | None = None  # a teacher's, for a head that is given those in place of a teacher's head
 
 
 class Call(NamedTuple, Generic[AnySide]):  # noqa: UP046

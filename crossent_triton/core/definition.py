@@ -74,7 +74,7 @@ class Inputs[S: Side]:
         student = self.side(*tensors[: self.student_end])  # type: ignore[arg-type]
         targets = Targets(*tensors[self.student_end : self.targets_end])
         teacher = None
-        if request.divergence is not None:
+        if tensors[self.targets_end] is not None:
             teacher = self.side(*tensors[self.targets_end : len(self.names)])  # type: ignore[arg-type]
         return Call(student, targets, teacher, objective, request, needs)
 

@@ -45,7 +45,7 @@ def row_maths_bytes(problem: Problem, tile: Tile) -> int:
     bias = columns * 2 * itemsize
     total = rows * columns * problem.target_copy_bytes + records + bias
     if problem.without_kernels:
-        copies = KL_SLAB_COPIES if problem.teacher_hidden_size else SLAB_COPIES
+        copies = KL_SLAB_COPIES if problem.has_teacher else SLAB_COPIES
         copies = MIXTURE_SLAB_COPIES if problem.mixture else copies
         total += copies * itemsize * min(rows * columns, max(SLAB, columns))
     return total

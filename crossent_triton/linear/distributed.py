@@ -50,9 +50,9 @@ def sharded_place(
 
 
 def split_head(
-    head: Head, teacher: Head | None, given: Given, objective: Objective, request: Request
-) -> tuple[Head, Head | None, dtensor.Split]:
-    """From arguments among which are DTensors: this rank's head, its teacher's, and the rest of its call."""
+    head: Head, teacher: Head | None, stored_logits: Tensor | None, given: Given, objective: Objective, request: Request
+) -> tuple[Head, Head | None, Tensor | None, dtensor.Split]:
+    """From arguments among which are DTensors: this rank's head, its part of the teacher, and the rest of its call."""
     hidden, weight = head.hidden, head.weight
     if dtensor.is_dtensor(hidden):
         mesh = hidden.device_mesh
@@ -74,8 +74,11 @@ def split_head(
         raise ValueError("the hidden dimension is split: split the head by class instead, as ColwiseParallel does")
     rows, is_split = len(weight), [dim == 0 for dim in class_dims]
     request, own_classes = dtensor.on_vocabulary_shard("linear_weight", mesh, is_split, rows, request)
-    if request.process_group is not None and teacher is not None and len(teacher.weight) != rows:
-        raise ValueError("teacher_weight must have as many rows as a linear_weight that is a DTensor split by class")
+    teacher_classes = rows if teacher is None else len(teacher.weight)
+    if stored_logits is not None:
+        teacher_classes = stored_logits.shape[-1]
+    if request.process_group is not None and teacher_classes != rows:
+        raise ValueError("the teacher must have as many classes as a linear_weight that is a DTensor split by class")
     # Ranks that share out the classes all need the same tokens, so sequence parallelism ends here.
     token_dims = [tokens if classes is None else None for tokens, classes in zip(hidden_dims, class_dims, strict=True)]
 
@@ -92,4 +95,5 @@ def split_head(
         given, objective, request, mesh, token_dims, hidden.shape[:-1], returns_dtensors=dtensor.is_dtensor(hidden)
     )
     split = dtensor.with_local_targets(split, request.vocab_size or rows, own_classes, local.hidden)
-    return local, local_teacher, split
+    logits_dims = [hidden.dim() - 1 if by_class else dim for by_class, dim in zip(is_split, token_dims, strict=True)]
+    return local, local_teacher, dtensor.local_part(stored_logits, mesh, logits_dims), split

@@ -20,10 +20,11 @@ from .operator import OPERATOR
 from .weight_grad import check_weight_grad, with_weight_grad
 
 
-def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, **options: object) -> Scores:
+def score_head(head: Head, target: Tensor | None, teacher: Head | Tensor | None = None, **options: object) -> Scores:
     """The loss and the statistics of a head's logits. Every public function of a head comes here.
 
     `options` are their keywords. `reduction=None` asks for the statistics alone, which are then differentiable.
+    `teacher` is a head, or its logits.
     With `casts_weights=True`, a head outside autocast may have other dtypes than its hidden states, as under autocast.
     Its weight is cast to theirs a slice at a time.
     """
@@ -39,11 +40,14 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
             head, request = with_weight_grad(weight_grad, head, request)
     except shards.ERRORS as error:
         shards.refuse(error, group, head.hidden)
-    if teacher is not None:
+    stored_logits = None
+    if isinstance(teacher, Tensor):
+        stored_logits, teacher = teacher.detach(), None
+    elif teacher is not None:
         teacher = Head._make([None if each is None else each.detach() for each in teacher])
     split = None
-    if dtensor.any_among(*head, *(teacher or ()), *given):
-        head, teacher, split = split_head(head, teacher, given, objective, request)
+    if dtensor.any_among(*head, *(teacher or ()), stored_logits, *given):
+        head, teacher, stored_logits, split = split_head(head, teacher, stored_logits, given, objective, request)
         given, objective, request = split.given, split.objective, split.request
 
     token_shape = head.hidden.shape[:-1]
@@ -52,6 +56,8 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | None = None, *
         targets = targets._replace(probabilities=rows_if_free(targets.probabilities))
     elif targets.labels is not None:
         targets = targets._replace(labels=targets.labels.long())
+    if stored_logits is not None:
+        targets = targets._replace(stored_logits=rows_if_free(stored_logits))
     call = Call(with_rows(head), targets, None if teacher is None else with_rows(teacher), objective, request)
     scores = shaped(OPERATOR.run(call), token_shape, targets.selected, given, request)
     return scores if split is None else dtensor.assembled(scores, split)
@@ -61,7 +67,7 @@ score_head_eagerly = never_traced(score_head)
 
 
 def checked(
-    head: Head, target: Tensor | None, teacher: Head | None, options: dict[str, object]
+    head: Head, target: Tensor | None, teacher: Head | Tensor | None, options: dict[str, object]
 ) -> tuple[Given, Objective, Request]:
     """Sort the options into tensors, numbers and the rest, refuse what is wrong, and apply any `shift`."""
     tensors = {name: options.pop(name, None) for name in ("weight", "token_weight", "support", "mask")}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.call import Scores, TokenStats, required
+from ..parallel import shards
 from .entry import score_head
 from .head import Head
 
@@ -191,7 +192,7 @@ def linear_divergence(
     input: Tensor,
     linear_weight: Tensor,
     teacher_input: Tensor,
-    teacher_weight: Tensor,
+    teacher_weight: Tensor | None = None,
     *,
     linear_bias: Tensor | None = None,
     teacher_bias: Tensor | None = None,
@@ -216,12 +217,15 @@ def linear_divergence(
 ) -> Tensor:
     """The `divergence` of two heads' logits, a tile at a time. Tokens that do not count cost no matmul.
 
-    The heads may differ in hidden size and, given `vocab_size`, in padding. See `linear_cross_entropy`.
+    The heads may differ in hidden size and, given `vocab_size`, in padding. Without a `teacher_weight`,
+    `teacher_input` is the teacher's logits, `[..., V]`. See `linear_cross_entropy`.
     """
+    if teacher_weight is None:
+        check_stored_logits(teacher_input, teacher_bias, process_group, input)
     scores = score_head(
         Head(input, linear_weight, linear_bias),
         target,
-        Head(teacher_input, teacher_weight, teacher_bias),
+        teacher_input if teacher_weight is None else Head(teacher_input, teacher_weight, teacher_bias),
         beta=beta,
         temperature=temperature,
         mask=mask,
@@ -241,3 +245,10 @@ def linear_divergence(
         sum_input_grad=sum_input_grad,
     )
     return required(scores.loss)
+
+
+def check_stored_logits(logits: object, bias: object, group: object, like: object) -> None:
+    if not isinstance(logits, Tensor):
+        shards.refuse(TypeError(f"teacher_input must be a tensor, got {type(logits).__name__}"), group, like)
+    if bias is not None:
+        shards.refuse(ValueError("teacher_bias needs a teacher_weight: stored logits have theirs already"), group, like)

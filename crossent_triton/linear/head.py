@@ -95,20 +95,28 @@ def check_head(head: Head, names: dict[str, str] = STUDENT_NAMES, device: torch.
         checks.check_shape(names["adapter_hidden"], adapter_hidden, (*hidden.shape[:-1], rank), "one row a token")
 
 
-def check_teacher(teacher: Head, head: Head, request: Request) -> None:
-    check_head(teacher, TEACHER_NAMES, head.hidden.device)
-    tokens, classes = head.hidden.shape[:-1], head.weight.shape[0]
-    if teacher.hidden.shape[-1] == 0:
-        raise ValueError("teacher_input must have at least one feature")
-    checks.check_shape("teacher_input", teacher.hidden, (*tokens, teacher.hidden.shape[-1]), "with the tokens of input")
-    if request.vocab_size is None or request.process_group is not None:
-        if teacher.weight.shape[0] != classes:
-            remedy = "pass vocab_size if the rest is padding" if request.process_group is None else "split both alike"
-            raise ValueError(f"teacher_weight has {teacher.weight.shape[0]} rows and linear_weight {classes}: {remedy}")
-    elif teacher.weight.shape[0] < request.vocab_size:
-        raise ValueError(
-            f"vocab_size is {request.vocab_size}, but teacher_weight has only {teacher.weight.shape[0]} rows"
+def check_teacher(teacher: Head | Tensor, head: Head, request: Request) -> None:
+    """A teacher is a head, or its stored logits."""
+    if isinstance(teacher, Head):
+        check_head(teacher, TEACHER_NAMES, head.hidden.device)
+        given, classes, name, unit = teacher.hidden, teacher.weight.shape[0], "teacher_weight", "rows"
+    else:
+        checks.check_tensor("teacher_input", teacher, checks.FLOAT_DTYPES, head.hidden.device)
+        given, classes, name, unit = (
+            teacher,
+            teacher.shape[-1] if teacher.dim() else 0,
+            "teacher_input",
+            "logits a token",
         )
+    if given.dim() == 0 or (given.shape[-1] == 0 and isinstance(teacher, Head)):
+        raise ValueError("teacher_input must have at least one feature")
+    checks.check_shape("teacher_input", given, (*head.hidden.shape[:-1], given.shape[-1]), "with the tokens of input")
+    if request.vocab_size is None or request.process_group is not None:
+        if classes != head.weight.shape[0]:
+            remedy = "pass vocab_size if the rest is padding" if request.process_group is None else "split both alike"
+            raise ValueError(f"{name} has {classes} {unit} and linear_weight {head.weight.shape[0]} rows: {remedy}")
+    elif classes < request.vocab_size:
+        raise ValueError(f"vocab_size is {request.vocab_size}, but {name} has only {classes} {unit}")
 
 
 def class_count(head: Head, request: Request) -> int:
@@ -133,14 +141,14 @@ def matmul_dtype(head: Head, names: dict[str, str], casts_weight: bool) -> torch
     return dtype
 
 
-def with_dtypes(request: Request, head: Head, teacher: Head | None, casts_weights: bool = False) -> Request:
+def with_dtypes(request: Request, head: Head, teacher: Head | Tensor | None, casts_weights: bool = False) -> Request:
     """The request, with the dtypes of the matmuls and of the logits filled in."""
     dtype = matmul_dtype(head, STUDENT_NAMES, casts_weights)
     unrounded = torch.float64 if dtype == torch.float64 else torch.float32
     if request.logits_dtype not in (None, dtype, unrounded):
         raise ValueError(f"logits_dtype must be None, {unrounded} or the operands' {dtype}; got {request.logits_dtype}")
     teacher_dtype = None
-    if teacher is not None:
+    if isinstance(teacher, Head):
         teacher_dtype = matmul_dtype(teacher, TEACHER_NAMES, casts_weights)
         if (teacher_dtype == torch.float64) != (dtype == torch.float64):
             raise TypeError("teacher_input and input must both be float64, or neither")

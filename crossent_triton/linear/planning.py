@@ -1,6 +1,7 @@
 """From a call's tensors to its `Plan`: describe them as a `Problem`, ask the planner, and add which tokens count."""
 
 import torch
+from torch import Tensor
 
 from ..core.backend import uses_kernels
 from ..core.call import Call, accumulator_dtype, required
@@ -61,6 +62,7 @@ def problem_of(call: Call[Head]) -> Problem:
         itemsize=dtype.itemsize,
         is_fp16=dtype == torch.float16,
         logits_itemsize=required(request.logits_dtype).itemsize,
+        has_teacher=request.divergence is not None,
         teacher_hidden_size=sum([weight.hidden_size for weight in teacher_weights]),
         arriving=arriving_in(call),
         needs_hidden="hidden" in needs or "adapter_hidden" in needs,
@@ -155,23 +157,28 @@ def widens(call: Call[Head], problem: Problem) -> bool:
     return any(each is not None and each.itemsize < 4 and not has_fp32_result(hidden.device, each) for each in dtypes)
 
 
+def dense_target(call: Call[Head]) -> Tensor | None:
+    """Whatever the call was given that has a number for every logit."""
+    return call.targets.stored_logits if call.targets.probabilities is None else call.targets.probabilities
+
+
 def in_any_layout(call: Call[Head], problem: Problem) -> Problem:
     """With every copy that the operands could need, whatever their strides are and whichever tokens are ignored."""
-    probabilities, teacher_bias = call.targets.probabilities, None if call.teacher is None else call.teacher.bias
+    dense, teacher_bias = dense_target(call), None if call.teacher is None else call.teacher.bias
     by_class = (call.student.bias, teacher_bias, call.targets.class_weights)
     terms = all_terms(call)
     if problem.route.takes_any_strides:
         problem = problem._replace(weight_copy=total_copy_cost([term.weight for term in terms]))
     return problem._replace(
         hidden_copy_bytes=max([term.weight.operand_dtype.itemsize + term.hidden.dtype.itemsize for term in terms]),
-        target_copy_bytes=0 if probabilities is None else 2 * probabilities.dtype.itemsize,
+        target_copy_bytes=0 if dense is None else 2 * dense.dtype.itemsize,
         class_copy_bytes=sum([each.dtype.itemsize for each in by_class if each is not None]),
     )
 
 
 def as_laid_out(call: Call[Head], problem: Problem, tokens: TakenTokens) -> Problem:
     """With only the copies that these very operands need."""
-    terms, probabilities, hidden_copy_bytes = all_terms(call), call.targets.probabilities, 0
+    terms, dense, hidden_copy_bytes = all_terms(call), dense_target(call), 0
     if any(needs_copy(hidden, weight.operand_dtype, tokens) for hidden, weight in terms):
         for hidden, weight in terms:
             is_copied_twice = (
@@ -179,14 +186,14 @@ def as_laid_out(call: Call[Head], problem: Problem, tokens: TakenTokens) -> Prob
             )  # gathered, and then made an operand
             copies = weight.operand_dtype.itemsize + (hidden.itemsize if is_copied_twice else 0)
             hidden_copy_bytes = max(hidden_copy_bytes, copies)
-    if call.request.max_workspace_bytes is None:  # the other copies matter only to a budget
-        return problem._replace(hidden_copy_bytes=hidden_copy_bytes)
-    problem = in_any_layout(call, problem)._replace(hidden_copy_bytes=hidden_copy_bytes)
-    if problem.route.takes_any_strides:
-        problem = problem._replace(weight_copy=total_copy_cost([weight for _, weight in terms if weight.needs_copy]))
-    if probabilities is not None and has_readable_tiles(probabilities):
-        problem = problem._replace(target_copy_bytes=0)
-    return problem
+    copies_target = dense is not None and not has_readable_tiles(dense, tokens)
+    target_copy_bytes = 2 * required(dense).itemsize if copies_target else 0
+    if call.request.max_workspace_bytes is not None:  # the other copies matter only to a budget
+        problem = in_any_layout(call, problem)
+        if problem.route.takes_any_strides:
+            copied = [weight for _, weight in terms if weight.needs_copy]
+            problem = problem._replace(weight_copy=total_copy_cost(copied))
+    return problem._replace(hidden_copy_bytes=hidden_copy_bytes, target_copy_bytes=target_copy_bytes)
 
 
 def least_budget(call: Call[Head], problem: Problem, preferred: type[Route]) -> int:

@@ -45,7 +45,8 @@ class Problem(NamedTuple):
     itemsize: int = 2  # of the matmuls' operands
     is_fp16: bool = False  # whether the operands are fp16, which has the size of bf16 and less range
     logits_itemsize: int = 4
-    teacher_hidden_size: int = 0
+    has_teacher: bool = False
+    teacher_hidden_size: int = 0  # 0 also if its logits are stored
 
     # The gradients:
     arriving: Arriving = "scalar"
@@ -65,7 +66,7 @@ class Problem(NamedTuple):
 
     # Copies that turn the arguments into operands:
     hidden_copy_bytes: int = 0  # for each element of the hidden states, to gather and cast them
-    target_copy_bytes: int = 0  # for each probability in a tile
+    target_copy_bytes: int = 0  # for each probability, or stored logit of a teacher, in a tile
     class_copy_bytes: int = 0  # for each class, to make the biases and the class weights contiguous
     weight_copy: CopyCost = CopyCost()  # for each class, of all the weights whose slices are copied
 
@@ -91,7 +92,7 @@ class Problem(NamedTuple):
     @property
     def is_frozen_with_one_target(self) -> bool:
         """Then forward can make each token's gradient, short of a scale, and nothing larger need outlast a tile."""
-        return self.is_frozen and not (self.selected or self.needs_probabilities or self.teacher_hidden_size)
+        return self.is_frozen and not (self.selected or self.needs_probabilities or self.has_teacher)
 
     @property
     def has_gradient_by_token(self) -> bool:

@@ -12,7 +12,7 @@ from .head import Head, without_padding
 from .operands import Operands, Term, operands_of
 from .plan import Plan
 from .problem import CAST_CLASSES, SMALLEST_SIDE, Tile, padded
-from .tokens import Tokens, tile_of
+from .tokens import Tokens
 
 
 class Chunk(NamedTuple):
@@ -89,7 +89,7 @@ class Tiles:
             per_token = {name: getattr(targets, name) for name in ("labels", "token_weights", "temperatures")}
             targets = targets._replace(**{name: each[rows] for name, each in per_token.items() if each is not None})
         if targets.probabilities is not None and logits is not None:  # they are read only beside logits
-            targets = targets._replace(probabilities=tile_of(targets.probabilities, rows, columns))
+            targets = targets._replace(probabilities=self.tokens.tile_of(targets.probabilities, rows, columns))
         if targets.class_weights is not None:
             targets = targets._replace(class_weights=targets.class_weights[columns])
         return batch_of(targets, logits, teacher_logits, self.place.first_class + columns.start, self.place.vocabulary)

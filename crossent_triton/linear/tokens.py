@@ -28,19 +28,6 @@ def gathered_rows(tensor: Tensor, index: Tensor) -> Tensor:
     return tensor[(index, *coordinates)]
 
 
-def has_readable_tiles(probabilities: Tensor) -> bool:
-    """Whether the row maths can read a tile of a probability target where it lies."""
-    return probabilities.dim() == 2 and probabilities.stride(1) == 1
-
-
-def tile_of(probabilities: Tensor, rows: slice, columns: slice) -> Tensor:
-    """A tile of a probability target of [..., classes], copied only if the row maths could not read it."""
-    if has_readable_tiles(probabilities):
-        return probabilities[rows, columns]
-    index = torch.arange(rows.start, rows.stop, device=probabilities.device)
-    return gathered_rows(probabilities[..., columns], index).contiguous()
-
-
 class TakenTokens(NamedTuple):
     """Which of a call's tokens reach the matmuls. This is what a plan holds of them."""
 
@@ -65,6 +52,11 @@ def needs_copy(hidden: Tensor, dtype: torch.dtype, taken: TakenTokens) -> bool:
     # Not `is_contiguous`, which allows a single row any stride.
     is_operand = hidden.stride() == (hidden.shape[-1], 1) and hidden.dtype == dtype and hidden.data_ptr() % 16 == 0
     return not is_operand or taken.indices is not None or taken.masks_ignored
+
+
+def has_readable_tiles(values: Tensor, taken: TakenTokens) -> bool:
+    """Whether the row maths can read a tile of `values`, which are [..., classes], where it lies."""
+    return values.dim() == 2 and values.stride(1) == 1 and taken.indices is None
 
 
 class Tokens:
@@ -99,6 +91,15 @@ class Tokens:
         """Each token's share of a reduced loss's upstream gradient. If no token counts it is 0, and not 1 / 0."""
         share = required(upstream.dreduced) / required(upstream.denominator)
         return share if self.mask is None else torch.where(self.mask.any(), share, 0)
+
+    def tile_of(self, values: Tensor, rows: slice, columns: slice) -> Tensor:
+        """A tile of a probability target or of stored logits, copied only if the row maths could not read it."""
+        if has_readable_tiles(values, self.taken):
+            return values[rows, columns]
+        index = (
+            torch.arange(rows.start, rows.stop, device=values.device) if self.indices is None else self.indices[rows]
+        )
+        return gathered_rows(values[..., columns], index).contiguous()
 
     def hidden_rows(self, hidden: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
         """Some of the taken tokens of [..., H], contiguous, aligned and in `dtype`. The whole is never copied."""

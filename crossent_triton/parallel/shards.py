@@ -152,7 +152,7 @@ def factors_of(call: Call[Side]) -> list[Tensor | None]:
 def handshake_of(call: Call[Side], rows: Tensor, classes: int, *must_match: object) -> Handshake[Tensor | int]:
     """`rows` are the logits or the hidden states. `must_match` is whatever else all ranks need to have alike."""
     request, targets = call.request, call.targets
-    shapes = [None if each is None else each.dim() for each in targets], getattr(targets.selected, "shape", None)
+    shapes = [each is None for each in targets], getattr(targets.selected, "shape", None)
     shared = request._replace(vocab_start=None, process_group=None, traced_strategy=None, weight_grad=None)
     return Handshake(
         error=0,

@@ -134,3 +134,56 @@ def test_the_gradient_of_an_fp16_target_does_not_overflow():
     linear_cross_entropy(*ours).backward()
     oracle.linear_cross_entropy(*exact).backward()
     assert relative_error(ours[2].grad, exact[2].grad) < 1e-3
+
+
+def stored_errors(student, stored, **options):
+    """As `errors`, against a teacher's logits."""
+    ours, exact = [leaf(each) for each in student], [oracle.double(each) for each in student]
+    loss = linear_divergence(*ours[:2], stored := leaf(stored), linear_bias=ours[2], **options)
+    classes = options.pop("vocab_size", None)
+    counted = torch.ones_like(stored[..., :1]) if "mask" not in options else options["mask"][..., None]
+    teacher = stored.double().where(counted != 0, 0)
+    expected = oracle.divergence(F.linear(*exact)[..., :classes], teacher[..., :classes], **options)
+    upstream = torch.rand_like(loss) + 0.5
+    loss.backward(upstream)
+    expected.backward(upstream.double())
+    assert stored.grad is None
+    return [relative_error(loss, expected), *(relative_error(a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
+
+
+@pytest.mark.headline
+@each_kind
+def test_stored_logits_with_every_option(strategy, beta):
+    options = {"temperature": 2.0, "softcap": 9.0, "teacher_logit_scale": 0.7, "teacher_softcap": 30.0}
+    options |= {"mask": labels((3, 20), 4) > 0, "target": labels((3, 20), V, 0.2), "target_weight": 0.4}
+    stored = randn(3, 21, V + 53, dtype=torch.bfloat16)[:, :-1]
+    stored[~options["mask"]] = torch.nan
+    student = operands(tokens=(3, 20), classes=V + 5)[:3]
+    assert max(stored_errors(student, stored, vocab_size=V, beta=beta, **options)) < 1e-5
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "stored_dtype"),
+    [(torch.bfloat16, torch.float32), (torch.float16, torch.float64), (torch.float64, torch.float16)],
+    ids=str,
+)
+def test_stored_logits_of_any_dtype_and_strides(dtype, stored_dtype, transposed, backend):
+    stored = randn(2051, 5, dtype=stored_dtype).t() if transposed else randn(5, 2051, dtype=stored_dtype)
+    stored[:, ::3] = -torch.inf
+    for each in {dtype, torch.float32}:
+        student = operands(tokens=(5,), classes=2051, dtype=each)[:3]
+        assert max(stored_errors(student, stored, reduction="none")) < max(torch.finfo(each).eps, 1e-5)
+
+
+def test_stored_logits_that_do_not_fit_are_refused():
+    hidden, head, bias, _ = operands()
+    linear_divergence(hidden, head, randn(N, V))
+    with pytest.raises(ValueError, match="teacher_input has 7 logits a token"):
+        linear_divergence(hidden, head, randn(N, 7))
+    with pytest.raises(ValueError, match="with the tokens of input"):
+        linear_divergence(hidden, head, randn(N + 1, V))
+    with pytest.raises(ValueError, match="teacher_bias needs a teacher_weight"):
+        linear_divergence(hidden, head, randn(N, V), teacher_bias=bias)
+    with pytest.raises(TypeError, match="teacher_input must be a tensor"):
+        linear_divergence(hidden, head, None)

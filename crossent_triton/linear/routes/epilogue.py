@@ -42,7 +42,7 @@ class EpilogueRoute(Route):
         targets, request, student = call.targets, call.request, student_of(call)
         weight = student.main.weight
         is_bf16 = request.dtype == torch.bfloat16 and request.logits_dtype == torch.float32
-        is_one_product = call.teacher is None and student.adapter is None
+        is_one_product = request.divergence is None and student.adapter is None
         is_against_labels = targets.probabilities is None and call.objective.smoothing is None
         selects_few = targets.selected is None or targets.selected.shape[1] <= MOST_SELECTED
         is_readable = weight.is_floats and weight.hidden_size % 8 == 0 and weight.hidden_size > 0

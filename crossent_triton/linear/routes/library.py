@@ -79,6 +79,8 @@ class LibraryRoute(Route):
     def batch(self, chunk: Chunk, columns: slice, out: Tensor | None = None) -> Batch:
         """Make a tile's logits, the student's in `out` if that is given, and put its targets beside them."""
         teacher_logits = None if chunk.teacher is None else self.logits(chunk.teacher, columns)
+        if (stored_logits := self.call.targets.stored_logits) is not None:
+            teacher_logits = self.tiles.tokens.tile_of(stored_logits, chunk.rows, columns)
         return self.tiles.batch(chunk.rows, columns, self.logits(chunk.student, columns, out), teacher_logits)
 
     def gather_selected(self, chunk: Chunk, batch: Batch, found: RowStatistics) -> None:
@@ -183,5 +185,5 @@ class LibraryRoute(Route):
 
 
 def bytes_a_logit(problem: Problem) -> int:
-    """The student's and any teacher's together."""
+    """The student's, and the teacher's if those are made too."""
     return problem.logits_itemsize * (2 if problem.teacher_hidden_size else 1)

@@ -57,7 +57,7 @@ class Keep(Strategy):
     def is_possible(cls, problem: Problem) -> bool:
         # A traced call's buffer has rows for the ignored tokens too. In fp32 that is too much to fix in a graph.
         has_buffer = problem.route.can_store(problem) and not (problem.traced and problem.itemsize > 2)
-        return problem.needs_gradient and has_buffer and not problem.teacher_hidden_size
+        return problem.needs_gradient and has_buffer and not problem.has_teacher
 
     @classmethod
     def backward_tiles_are_free(cls, problem: Problem) -> bool:
