@@ -14,6 +14,7 @@ from triton.compiler import CompiledKernel
 
 import crossent_triton as ct
 from crossent_triton.kernels.triton_internals import Launcher
+from crossent_triton.linear import top_classes
 from crossent_triton.linear.backward import fp8
 
 
@@ -78,7 +79,7 @@ def main(backend: str, arch: str) -> None:
     if backend == "cuda" and int(arch) >= 89:
         fp8.exact_entries = lambda matrix, *rest: compile_extremes(matrix)
         ct.linear_cross_entropy(*head, backward_dtype=torch.float8_e4m3fn).backward()
-    compile_sampling_passes()
+    compile_matrix_passes()
     if arch == "gfx942":
         check_polls_and_posts(speculative.asm["amdgcn"])
     names = sorted({kernel.name for kernel in compiled})
@@ -86,13 +87,14 @@ def main(backend: str, arch: str) -> None:
     print(f"Triton {triton.__version__} compiled for {backend} {arch}: {', '.join(names)}")
 
 
-def compile_sampling_passes() -> None:
-    """They are called directly, because a sampled backward would wait for their results."""
+def compile_matrix_passes() -> None:
+    """They are called directly, because a sampled backward and `linear_topk` would go on to use their results."""
     tile, probes, index = zeros(64, 64).detach(), torch.zeros(64, 32), torch.zeros(64, dtype=torch.int64)
     backend = fp8.backend_for(tile, "matrix")
     for transposed in (False, True):
         backend.moments(tile, probes, probes, scale=probes[:, 0], transposed=transposed)
     backend.gather(tile, tile, columns=index)
+    top_classes.highest_columns(torch.zeros(2, 128256), 64)
 
 
 def compile_extremes(matrix: torch.Tensor) -> fp8.selection.Entries:

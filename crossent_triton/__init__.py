@@ -3,10 +3,10 @@
 import sys
 
 from .core import call
-from .core.call import TokenStats
+from .core.call import TokenStats, TopK
 from .core.watch import NotFusedWarning, watch
 from .lazy.fusing import fuse, lazy_logits, unfuse
-from .linear.functional import linear_cross_entropy, linear_divergence, linear_token_stats
+from .linear.functional import linear_cross_entropy, linear_divergence, linear_token_stats, linear_topk
 from .logits.binary import binary_cross_entropy_with_logits
 from .logits.functional import cross_entropy, divergence, token_stats
 from .modules import CrossEntropyLoss, LinearCrossEntropyLoss
@@ -18,6 +18,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "NotFusedWarning",
     "TokenStats",
+    "TopK",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "divergence",
@@ -26,12 +27,13 @@ __all__ = [
     "linear_cross_entropy",
     "linear_divergence",
     "linear_token_stats",
+    "linear_topk",
     "token_stats",
     "unfuse",
     "watch",
 ]
 
 # A pickle names a class by its module. Naming the public one lets the class move without breaking stored results.
-TokenStats.__module__ = __name__
+TokenStats.__module__ = TopK.__module__ = __name__
 # Pickles of 0.1.0 look for it in `crossent_triton.request`.
 sys.modules[f"{__name__}.request"] = call

@@ -80,6 +80,13 @@ def picked_log_probs(logits, target, support=None, **scaling):
     return torch.where(target != -100, z.gather(-1, target.clamp(min=0)) - allowed.logsumexp(-1, keepdim=True), 0)
 
 
+def topk(logits, k, mask=None, **scaling):
+    indices = logits.argsort(descending=True, stable=True)[..., :k]
+    log_probs = scaled(logits, **scaling).log_softmax(-1).gather(-1, indices)
+    counted = torch.ones_like(indices, dtype=torch.bool) if mask is None else mask[..., None]
+    return log_probs.where(counted, 0), indices.where(counted, -1)
+
+
 def divergence(
     logits, teacher, *, beta=0.0, temperature=1.0, mask=None, reduction="mean", normalizer=None, target=None,
     target_weight=0.0, logit_scale=1.0, softcap=None, teacher_logit_scale=1.0, teacher_softcap=None,

@@ -77,6 +77,8 @@ class MatrixBackend:
     correct = staticmethod(plain.matrix.correct)
     moments = staticmethod(plain.matrix.moments)
     gather = staticmethod(plain.matrix.gather)
+    group_maxima = staticmethod(plain.matrix.group_maxima)
+    highest = staticmethod(plain.matrix.highest)
 
 
 @overload

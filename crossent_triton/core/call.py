@@ -28,6 +28,13 @@ class TokenStats(NamedTuple):
     argmax: Tensor | None
 
 
+class TopK(NamedTuple):
+    """Each token's `k` most likely classes, the most likely first. Tokens outside the mask hold 0 and -1."""
+
+    log_probs: Tensor
+    indices: Tensor
+
+
 class Logits(NamedTuple):
     """A side whose logits are given as they are."""
 
@@ -103,6 +110,7 @@ class Scores(NamedTuple):
     argmax: Tensor | None = None
     mean_logit: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
+    top_classes: Tensor | None = None  # the selected classes, where the call has found them itself
 
     @property
     def stats(self) -> TokenStats:
@@ -210,8 +218,10 @@ def fake_scores(call: Call[Side], rows: Tensor, for_backward: bool) -> tuple[Sco
     total = new_total(results, call, for_backward)
     scores = scores_of(results, total.loss)
     if selected is not None:
-        centred, lse = torch.empty_like(selected, dtype=dtype), rows.new_empty(tokens, dtype=dtype)
+        centred, lse = rows.new_empty(selected.shape, dtype=dtype), rows.new_empty(tokens, dtype=dtype)
         scores = scores._replace(selected_centred=centred, centred_lse=lse)
+        if call.request.top_k is not None:
+            scores = scores._replace(top_classes=selected.new_empty(selected.shape))
     return scores, total.denominator
 
 

@@ -23,6 +23,7 @@ Checked = dict[str, Any]
 Divergence = Literal["forward", "reverse", "mixture"]
 # The range of a scale: its products and reciprocals have to fit fp32.
 SMALLEST, LARGEST = 1e-30, 1e30
+MOST_TOP_CLASSES = 512
 
 
 class Request(NamedTuple):
@@ -41,6 +42,7 @@ class Request(NamedTuple):
     vocab_start: int | None = None
     # Only for a linear head:
     shift: int = 0
+    top_k: int | None = None  # how many of its most likely classes stand for a token's targets
     vocab_size: int | None = None
     logits_dtype: torch.dtype | None = None
     backward_dtype: torch.dtype | None = None
@@ -150,6 +152,15 @@ def tolerance(name: str, value: object) -> object:
     return guard_scalar(checked)  # type: ignore[arg-type]
 
 
+def top_count(name: str, value: object) -> int:
+    """The check for the `k` of `linear_topk`. It ties a compiled graph to the value, which shapes the results."""
+    meaning = f"a count of classes, from 1 to {MOST_TOP_CLASSES}"
+    count = operator.index(cast(int, integer(1, meaning)("k", value)))
+    if count > MOST_TOP_CLASSES or isinstance(value, bool):
+        raise ValueError(f"k must be {meaning}, got {value}")
+    return count
+
+
 positive = number(SMALLEST, LARGEST, "a positive number, from 1e-30 to 1e30")
 not_negative = number(0, LARGEST, "zero or a positive number, and finite")
 fraction = number(0, 1, "a number between 0 and 1")
@@ -171,6 +182,7 @@ CHECKS: dict[str, Check] = {
     "process_group": optional(group_name),
     "vocab_start": optional(integer(0, "this rank's first class, zero or more")),
     "shift": integer(0, "a count of positions, zero or more (True is 1)"),
+    "top_k": top_count,
     "vocab_size": optional(integer(1, "a positive count of classes")),
     "logits_dtype": one_of(None, torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "backward_dtype": one_of(None, torch.float8_e4m3fn),

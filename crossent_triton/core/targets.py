@@ -33,7 +33,7 @@ class Given(NamedTuple):
     token_weight: Tensor | None = None
     temperature: Tensor | None = None  # broadcasts to the tokens
     support: Tensor | None = None  # [..., S]: the classes that each token's softmax is restricted to, padded with -1
-    mask: Tensor | None = None  # which tokens a divergence counts
+    mask: Tensor | None = None  # which tokens count, in a call that may have no target
     normalizer: Tensor | None = None
 
 
@@ -87,7 +87,7 @@ def check_given_tensors(
 
     Their values are checked later, by `check_values`.
     """
-    if given.target is not None or request.divergence is None:  # only a divergence can do without a target
+    if given.target is not None or (request.divergence is None and request.top_k is None):  # those need no target
         check_tensor("target", given.target, TARGET_DTYPES, device)
         check_target(required(given.target), token_shape, classes, objective, request)
     elif objective.target_weight is not None:
@@ -199,7 +199,7 @@ def targets_of(given: Given, token_shape: torch.Size, like: Tensor, ignore_index
     `like` is the logits or the hidden states. It decides the device, and the dtype of what multiplies them.
     """
     labels, probabilities, selected = given.target, None, None
-    if given.mask is not None:  # the labels of a divergence without a target only say which tokens count
+    if given.mask is not None:  # without a target, the labels only say which tokens count
         labels = torch.where(given.mask, 0 if labels is None else labels.long(), ignore_index)
     elif labels is not None and labels.is_floating_point():
         labels, probabilities = None, given.target
@@ -219,6 +219,13 @@ def targets_of(given: Given, token_shape: torch.Size, like: Tensor, ignore_index
         selected=selected,
         normalizer=None if normalizer is None else normalizer.to(like.device, non_blocking=like.is_cuda),
     )
+
+
+def with_room_for_top_classes(targets: Targets, tokens: int, k: int, like: Tensor) -> Targets:
+    """With zeros in place of the `k` selected classes, and of any labels: the call will find those itself."""
+    zero = like.new_zeros((), dtype=torch.int64)
+    labels = zero.new_zeros(tokens) if targets.labels is None else targets.labels
+    return targets._replace(labels=labels, selected=zero.expand(tokens, k))
 
 
 def selected_log_probs(scores: Scores, token_shape: torch.Size, selected: Tensor, given: Given) -> Tensor:
@@ -247,6 +254,10 @@ def shaped(scores: Scores, token_shape: torch.Size, selected: Tensor | None, giv
     """Flat results as the caller gets them: in the shape of the tokens, and with a log-probability for every target."""
     if selected is None and (len(token_shape) == 1 or (request.reduced and not request.stats)):
         return scores  # they have their shapes already
+    if scores.top_classes is not None:
+        shape = *token_shape, scores.top_classes.shape[1]
+        top_log_probs = required(scores.selected_centred) - required(scores.centred_lse)[:, None]
+        return Scores(log_probs=top_log_probs.view(shape), top_classes=scores.top_classes.view(shape))
     log_probs = None if selected is None else selected_log_probs(scores, token_shape, selected, given)
     scores = scores._replace(selected_centred=None, centred_lse=None)
     scores = Scores(*[each if each is None or each.dim() == 0 else each.view(token_shape) for each in scores])

@@ -7,6 +7,7 @@ below, which were measured on an H200. Only their ratios matter.
 from ..core.plain import KL_SLAB_COPIES, MIXTURE_SLAB_COPIES, SLAB, SLAB_COPIES
 from .cards import Card
 from .problem import CAST_CLASSES, SMALLEST_SIDE, Problem, Tile, padded
+from .top_classes import bytes_a_token
 
 FP8_SPEEDUP = 1.88  # of a matmul, over half precision
 SECONDS_PER_CALL = 5e-6
@@ -44,6 +45,8 @@ def row_maths_bytes(problem: Problem, tile: Tile) -> int:
     )  # the board, or those waiting to be merged
     bias = columns * 2 * itemsize
     total = rows * columns * problem.target_copy_bytes + records + bias
+    if problem.finds_selected:
+        total += rows * bytes_a_token(columns, problem.selected, itemsize, problem.ranks, problem.without_kernels)
     if problem.without_kernels:
         copies = KL_SLAB_COPIES if problem.has_teacher else SLAB_COPIES
         copies = MIXTURE_SLAB_COPIES if problem.mixture else copies

@@ -1,5 +1,6 @@
 """From the arguments of a function of a head to its results: check them, pack them, and run the operator."""
 
+import math
 from typing import cast
 
 import torch
@@ -9,7 +10,16 @@ from ..core import checks
 from ..core.call import Call, Scores
 from ..core.layout import as_rows
 from ..core.options import Request, cached_options
-from ..core.targets import PER_TOKEN, Given, check_given_tensors, shaped, shifted, targets_of, with_tensor_options
+from ..core.targets import (
+    PER_TOKEN,
+    Given,
+    check_given_tensors,
+    shaped,
+    shifted,
+    targets_of,
+    with_room_for_top_classes,
+    with_tensor_options,
+)
 from ..core.torch_internals import is_tracing_whole_graph, never_traced
 from ..kernels.arguments import Objective
 from ..parallel import dtensor, shards
@@ -56,6 +66,8 @@ def score_head(head: Head, target: Tensor | None, teacher: Head | Tensor | None 
         targets = targets._replace(probabilities=rows_if_free(targets.probabilities))
     elif targets.labels is not None:
         targets = targets._replace(labels=targets.labels.long())
+    if request.top_k is not None:
+        targets = with_room_for_top_classes(targets, math.prod(token_shape), request.top_k, head.hidden)
     if stored_logits is not None:
         targets = targets._replace(stored_logits=rows_if_free(stored_logits))
     call = Call(with_rows(head), targets, None if teacher is None else with_rows(teacher), objective, request)

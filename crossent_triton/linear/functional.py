@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`, `linear_token_stats` and `linear_divergence`: the functions of hidden states and a head."""
+"""The public functions of hidden states and a head: a loss, statistics, the top classes, and a divergence."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from ..core.call import Scores, TokenStats, required
+from ..core.call import Scores, TokenStats, TopK, required
 from ..parallel import shards
 from .entry import score_head
 from .head import Head
@@ -15,7 +15,15 @@ from .head import Head
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-__all__ = ["Head", "Scores", "linear_cross_entropy", "linear_divergence", "linear_token_stats", "score_head"]
+__all__ = [
+    "Head",
+    "Scores",
+    "linear_cross_entropy",
+    "linear_divergence",
+    "linear_token_stats",
+    "linear_topk",
+    "score_head",
+]
 
 
 class LinearKeywords(TypedDict, total=False):
@@ -186,6 +194,51 @@ def linear_token_stats(
         weight_grad=weight_grad,
         sum_input_grad=sum_input_grad,
     ).stats
+
+
+def linear_topk(
+    input: Tensor,
+    linear_weight: Tensor,
+    k: int,
+    *,
+    linear_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    temperature: Tensor | float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+    gradient_tolerance: float | None = None,
+    max_workspace_bytes: int | None = None,
+    process_group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
+    weight_grad: Tensor | None = None,
+    sum_input_grad: bool = True,
+) -> TopK:
+    """The `k` most likely classes of `F.linear(input, linear_weight, linear_bias)`, and their log-probabilities.
+
+    Both are `[..., k]`, in the order of the unrounded logits, with ties to the lower class. The log-probabilities are
+    over the whole vocabulary, and differentiable. Tokens where `mask` is false cost no matmul, and hold 0 and -1.
+    See `linear_cross_entropy`.
+    """
+    scores = score_head(
+        Head(input, linear_weight, linear_bias),
+        None,
+        reduction=None,
+        top_k=k,
+        mask=mask,
+        ignore_index=-1,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        vocab_size=vocab_size,
+        gradient_tolerance=gradient_tolerance,
+        max_workspace_bytes=max_workspace_bytes,
+        process_group=process_group,
+        vocab_start=vocab_start,
+        weight_grad=weight_grad,
+        sum_input_grad=sum_input_grad,
+    )
+    return TopK(required(scores.log_probs), required(scores.top_classes))
 
 
 def linear_divergence(

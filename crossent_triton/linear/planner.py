@@ -85,7 +85,7 @@ def forward_tiles(problem: Problem, strategy: type[Strategy], casts_once: bool, 
         return Tile(rows, max(problem.classes, 1)) if limit is None else widest_tile(problem, rows, limit, fits)
 
     # Where a tile can never be narrower than the vocabulary, only fewer rows make it small.
-    tiles = [of_height(rows) for rows in chunk_sizes(problem.tokens, 8 if problem.mixture else SMALLEST_SIDE)]
+    tiles = [of_height(rows) for rows in chunk_sizes(problem.tokens, 8 if problem.needs_whole_rows else SMALLEST_SIDE)]
     if strategy.needs_whole_rows and not fits(tiles[0]):  # halving the height could leave half of the room unused
         heights = range(ROW_UNIT, problem.tokens, ROW_UNIT)
         if tallest := ROW_UNIT * bisect.bisect(heights, False, key=lambda rows: not fits(of_height(rows))):

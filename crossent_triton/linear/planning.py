@@ -36,6 +36,8 @@ def make_plan(call: Call[Head], strategy: type[Strategy] | None = None) -> Plan:
         place, common = agreed(call, Proposal(problem.card, problem.route, can_read, strategy), must_match)
         problem = problem._replace(card=common.card, route=common.route)
         can_read, strategy = common.can_read, common.strategy
+    if (call.request.top_k or 0) > place.vocabulary:
+        raise ValueError(f"k is {call.request.top_k}, but there are only {place.vocabulary} classes")
     check_values(call.targets, place.vocabulary, call.objective.ignore_index)
     route = problem.route if can_read else library_route(call.request)
     return plan_for(call, problem, route, place, take_tokens(call), strategy)
@@ -75,6 +77,7 @@ def problem_of(call: Call[Head]) -> Problem:
         mixture=request.divergence == "mixture",
         record_fields=record_fields(call),
         selected=0 if selected is None else selected.shape[1],
+        finds_selected=request.top_k is not None,
         hidden_copy_bytes=dtype.itemsize + (0 if hidden.dtype == dtype else hidden.dtype.itemsize),
         weight_copy=total_copy_cost([weight for weight in weights + teacher_weights if weight.needs_cast]),
         card=card,

@@ -63,6 +63,7 @@ class Problem(NamedTuple):
     mixture: bool = False  # Jensen-Shannon, whose two passes need all of a row's logits at once
     record_fields: int = 8  # a bound on the numbers in a token's record
     selected: int = 0  # classes a token
+    finds_selected: bool = False  # whether those are the most likely ones, which also takes all of a row's logits
 
     # Copies that turn the arguments into operands:
     hidden_copy_bytes: int = 0  # for each element of the hidden states, to gather and cast them
@@ -83,6 +84,11 @@ class Problem(NamedTuple):
     @property
     def needs_gradient(self) -> bool:
         return self.needs_hidden or self.trained_hidden_size > 0 or self.needs_bias or self.needs_probabilities
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        """Whether forward's tiles must have every class, under any strategy."""
+        return self.mixture or self.finds_selected
 
     @property
     def is_frozen(self) -> bool:

@@ -29,6 +29,7 @@ class RowStatistics(NamedTuple):
     records: Tensor
     assumed_max: Tensor | None = None  # the logit from which the epilogue route has measured its exponentials
     selected_logits: Tensor | None = None
+    top_classes: Tensor | None = None  # the selected classes, if the call has to find them
 
 
 def of_rows[Fields: (PerToken, Upstream, RowStatistics)](fields: Fields, rows: slice) -> Fields:

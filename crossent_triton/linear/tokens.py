@@ -71,6 +71,12 @@ class Tokens:
         # True where a token counts. None if all of the taken do.
         self.mask = required(self.targets.labels) != call.objective.ignore_index if taken.masks_ignored else None
 
+    def select(self, top_classes: Tensor | None) -> None:
+        """Make any classes that forward has found the targets. Such a call's `ignore_index` is their padding, -1."""
+        if top_classes is not None:
+            classes = sliced(top_classes, slice(0, self.count))
+            self.targets = self.targets._replace(labels=classes[:, 0].contiguous(), selected=classes)
+
     def take(self, values: Tensor | None) -> Tensor | None:
         """The rows of the taken tokens. A 0-d tensor is for every token, and stays as it is."""
         if values is None or self.indices is None or values.dim() == 0:

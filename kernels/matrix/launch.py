@@ -10,6 +10,7 @@ from ..tiling import ceil_div, ceil_power_of_2
 from ..triton_internals import launch
 from .kernels import cast_kernel, correct_kernel, extremes_kernel, scale_kernel
 from .sampling import gather_kernel, moments_kernel
+from .selecting import group_maxima_kernel, highest_kernel
 
 # How many elements a program takes, and the side of the square that one casts to fp8.
 GPU_BLOCK, GPU_SIDE = 2048, 128
@@ -20,6 +21,8 @@ MOMENTS_KEPT, MOMENTS_DEPTH, MOMENTS_TERMS = (512, 512, 2048) if INTERPRETED.val
 MOMENTS_WARPS, MOMENTS_STAGES = 8, 3
 # The block of a gather's output that one program writes, if it gathers rows and if it gathers columns.
 ROWS_BLOCK, COLUMNS_BLOCK = ((512, 512), (512, 512)) if INTERPRETED.value else ((8, 512), (16, 256))
+# How many entries a program of `group_maxima` reads, and the warps of one of `highest`.
+MAXIMA_BLOCK, HIGHEST_WARPS = BLOCK if INTERPRETED.value else 4096, 4
 
 
 def blocks_of(rows: int, columns: int) -> tuple[int, int, int]:
@@ -162,3 +165,32 @@ def gather(
     if programs:
         tensors = out, matrix, *matrix.stride(), rows, columns, centre, scale
         launch(gather_kernel, out.device, programs, *tensors, count, width, readable, *out.shape, *block)
+
+
+def group_maxima(matrix: Tensor, size: int) -> Tensor:
+    """The highest of every `size` neighbouring columns, in each row of an fp32 `matrix`. `size` is a power of two."""
+    rows, columns = matrix.shape
+    maxima = matrix.new_empty((rows, ceil_div(columns, size)))
+    width = max(min(MAXIMA_BLOCK, ceil_power_of_2(columns)), size)
+    height = min(max(MAXIMA_BLOCK // width, 1), ceil_power_of_2(rows))
+    launch(
+        group_maxima_kernel, matrix.device, ceil_div(rows, height) * ceil_div(columns, width), maxima, matrix,
+        matrix.stride(0), rows, columns, readable_columns(matrix), size, height, width // size,
+    )  # fmt: skip
+    return maxima
+
+
+def highest(matrix: Tensor, k: int, groups: Tensor | None = None, size: int = 1) -> Tensor:
+    """The columns of each row's `k` highest entries, from left to right. Of equal entries, the first count.
+
+    `groups`, `[rows, k]` in ascending order, narrows the search to those groups of `size` neighbouring columns.
+    """
+    rows, columns = matrix.shape
+    found = matrix.new_empty((rows, k), dtype=torch.int64)
+    width = ceil_power_of_2(columns if groups is None else k * size)
+    height = min(BLOCK // width, ceil_power_of_2(rows)) if INTERPRETED.value else 1
+    launch(
+        highest_kernel, matrix.device, ceil_div(rows, height), found, matrix, matrix.stride(0), groups, rows, columns,
+        k, size, height, width, warps=HIGHEST_WARPS if width > 512 else 1,
+    )  # fmt: skip
+    return found

@@ -25,7 +25,7 @@ def force(monkeypatch, name, rows=64, columns=128):
 
     def choose(problem, budget, fixed=None):
         chosen = fixed or (strategy_named(name) if strategy_named(name).is_possible(problem) else GENERAL_STRATEGY)
-        whole = chosen.needs_whole_rows or problem.mixture
+        whole = chosen.needs_whole_rows or problem.needs_whole_rows
         backward = Tile(max(problem.tokens, 1) if chosen.holds_all_logits else rows, columns)
         return Schedule(chosen, Tile(rows, max(problem.classes, 1) if whole else columns), backward)
 

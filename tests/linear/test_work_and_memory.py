@@ -56,6 +56,7 @@ def linear_step(
     stats=False,
     teacher=0,
     several=0,
+    top=0,
     **options,
 ):
     states, head = (
@@ -69,6 +70,11 @@ def linear_step(
             ct.linear_divergence,
             (randn(tokens, teacher, dtype=dtype), randn(classes, teacher, dtype=dtype)),
         )
+        if options.pop("stored", False):
+            arguments = (randn(tokens, classes, dtype=dtype),)
+    if top:
+        function, arguments = lambda *given, **keywords: ct.linear_topk(*given, **keywords).log_probs, (top,)
+    if teacher or top:
         options["mask"] = target >= 0
 
     def step():
@@ -81,7 +87,11 @@ def linear_step(
 
     # The results, the one fp32 [N, H] buffer, and the allocator's rounding of small tensors on a GPU.
     step.allowance = (
-        states.nbytes + trainable * head.nbytes + 4 * states.numel() + 8 * tokens + 16384 * (DEVICE == "cuda")
+        states.nbytes
+        + trainable * head.nbytes
+        + 4 * states.numel()
+        + (8 + 12 * top) * tokens
+        + 16384 * (DEVICE == "cuda")
     )
     return step
 
@@ -104,6 +114,8 @@ def matmul_flops(step):
         ({"trainable": False}, 4),
         ({"trainable": False, "reduction": "none", "ignored": 0.5}, 2),
         ({"trainable": False, "stats": True}, 4),
+        ({"top": 4, "ignored": 0.75}, 1.5),
+        ({"teacher": 1, "stored": True, "ignored": 0.75}, 1.5),
     ],
     ids=str,
 )
@@ -113,6 +125,7 @@ def test_matmul_flops(tokens, case, expected, backend):
 
 def test_no_grad_and_tight_budgets(backend):
     assert matmul_flops(torch.no_grad()(linear_step(600))) == 2 * 600 * H * V
+    assert matmul_flops(torch.no_grad()(linear_step(600, top=64))) == 2 * 600 * H * V
     assert matmul_flops(linear_step(600, max_workspace_bytes=least_budget(tokens=600) * 3 // 2)) == 8 * 600 * H * V
 
 
@@ -162,8 +175,10 @@ def least_budget(**case):
         {"dtype": torch.bfloat16, "stats": True, "several": 8},
         {"dtype": torch.bfloat16, "backward_dtype": torch.float8_e4m3fn},
         {"dtype": torch.bfloat16, "teacher": 40, "beta": 0.5, "ignored": 0.1},
+        {"dtype": torch.bfloat16, "teacher": 1, "stored": True, "ignored": 0.1},
+        {"dtype": torch.bfloat16, "top": 100, "tokens": 24, "classes": 5003},
     ],
-    ids=["bf16", "fp16", "stats", "autocast", "entropy", "several", "fp8", "mixture"],
+    ids=["bf16", "fp16", "stats", "autocast", "entropy", "several", "fp8", "mixture", "stored", "top"],
 )
 def test_the_budget_is_held(case, multiple, backend):
     case = {"tokens": 40 if "teacher" in case else 200, "classes": 403 if multiple == 1 else 1003, **case}

@@ -153,3 +153,28 @@ def gather(
             out[part, :width] = values
         else:
             torch.mul(values, scale[part, None], out=out[part, :width])
+
+
+def group_maxima(matrix: Tensor, size: int) -> Tensor:
+    """The highest of every `size` neighbouring columns in each row. The last group may be smaller."""
+    whole = matrix.shape[1] // size * size
+    maxima = matrix[:, :whole].unflatten(1, (-1, size)).amax(2)
+    return maxima if whole == matrix.shape[1] else torch.cat([maxima, matrix[:, whole:].amax(1, keepdim=True)], 1)
+
+
+def highest(matrix: Tensor, k: int, groups: Tensor | None = None, size: int = 1) -> Tensor:
+    """The columns of each row's `k` highest entries, from left to right. Of equal entries, the first count.
+
+    `groups`, [rows, k] in ascending order, narrows the search to those groups of `size` neighbouring columns.
+    """
+    if groups is not None:
+        columns = (groups[:, :, None] * size + torch.arange(size, device=groups.device)).flatten(1)
+        values = matrix.gather(1, columns.clamp(max=matrix.shape[1] - 1))
+        return columns.gather(1, highest(values.masked_fill_(columns >= matrix.shape[1], -torch.inf), k))
+    # `topk` may take any of the entries that tie with its last. So it only says what that is, and how many it took.
+    values = matrix.masked_fill(matrix.isnan(), torch.inf)
+    top = values.topk(k, sorted=False).values
+    bound = top.amin(1, keepdim=True)
+    is_tied = values == bound
+    chosen = (values > bound) | (is_tied & (is_tied.cumsum(1) <= (top == bound).sum(1, keepdim=True)))
+    return torch.searchsorted(chosen.cumsum(1), torch.arange(1, k + 1, device=matrix.device).repeat(len(matrix), 1))

@@ -43,7 +43,7 @@ class EpilogueRoute(Route):
         weight = student.main.weight
         is_bf16 = request.dtype == torch.bfloat16 and request.logits_dtype == torch.float32
         is_one_product = request.divergence is None and student.adapter is None
-        is_against_labels = targets.probabilities is None and call.objective.smoothing is None
+        is_against_labels = targets.probabilities is None and request.top_k is None and call.objective.smoothing is None
         selects_few = targets.selected is None or targets.selected.shape[1] <= MOST_SELECTED
         is_readable = weight.is_floats and weight.hidden_size % 8 == 0 and weight.hidden_size > 0
         return is_bf16 and is_one_product and is_against_labels and selects_few and is_readable

@@ -14,6 +14,7 @@ from ..matmul import matmul
 from ..operands import Operands
 from ..problem import SMALLEST_SIDE, Problem, Tile, ample_columns, padded
 from ..tiles import Chunk, RowStatistics, tile_columns
+from ..top_classes import top_classes
 from .base import ColumnLimit, GradientRequest, Route
 
 # The most tiles of a chunk whose records wait to be merged.
@@ -27,7 +28,7 @@ class LibraryRoute(Route):
 
     def statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken, stored: Tensor | None) -> None:
         if self.tiles.size.columns >= self.tiles.classes:
-            batch = self.batch(chunk, self.tiles.all_columns, stored)
+            batch = self.with_top_classes(self.batch(chunk, self.tiles.all_columns, stored), chunk, found)
             self.gather_selected(chunk, batch, found)
             passes.row_statistics(batch, self.call, found.records, results)
         else:
@@ -46,7 +47,7 @@ class LibraryRoute(Route):
     def statistics_and_gradient(
         self, chunk: Chunk, found: RowStatistics, results: PerToken, upstream: Tensor, out: Tensor | None = None
     ) -> TileGradient:
-        tiles, batch = self.tiles, self.batch(chunk, self.tiles.all_columns)
+        tiles, batch = self.tiles, self.with_top_classes(self.batch(chunk, self.tiles.all_columns), chunk, found)
         logits = required(batch.logits)
         self.gather_selected(chunk, batch, found)
         shards.all_reduce(found.selected_logits, tiles.group)
@@ -83,10 +84,21 @@ class LibraryRoute(Route):
             teacher_logits = self.tiles.tokens.tile_of(stored_logits, chunk.rows, columns)
         return self.tiles.batch(chunk.rows, columns, self.logits(chunk.student, columns, out), teacher_logits)
 
+    def with_top_classes(self, batch: Batch, chunk: Chunk, found: RowStatistics) -> Batch:
+        """If the call asks for them, put the top classes of these whole rows in `found`. The first is the label."""
+        classes, tiles = found.top_classes, self.tiles
+        if classes is None:
+            return batch
+        classes.copy_(top_classes(required(batch.logits), classes.shape[1], tiles.place.first_class, tiles.group))
+        if tiles.tokens.mask is not None:
+            classes.masked_fill_(~tiles.tokens.mask[chunk.rows, None], -1)
+        return batch._replace(labels=classes[:, 0].contiguous())
+
     def gather_selected(self, chunk: Chunk, batch: Batch, found: RowStatistics) -> None:
         """Add the logits of the selected classes that are in this tile to `found`, where they start at zero."""
         if found.selected_logits is not None:
-            classes = required(self.tiles.tokens.targets.selected)[chunk.rows]
+            given = required(self.tiles.tokens.targets.selected)[chunk.rows]
+            classes = given if found.top_classes is None else found.top_classes
             found.selected_logits.add_(selection.logits_of(required(batch.logits), classes, batch.first_class))
 
     def merged_statistics(self, chunk: Chunk, found: RowStatistics, results: PerToken) -> None:
@@ -148,7 +160,7 @@ class LibraryRoute(Route):
 
     @classmethod
     def forward_columns(cls, problem: Problem, rows: int, casts_once: bool, whole_rows: bool) -> ColumnLimit | None:
-        return None if whole_rows or problem.mixture else ColumnLimit(ample_columns(rows), SMALLEST_SIDE)
+        return None if whole_rows or problem.needs_whole_rows else ColumnLimit(ample_columns(rows), SMALLEST_SIDE)
 
     @classmethod
     def statistics_bytes(cls, problem: Problem, tile: Tile, stores: bool) -> int:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...core import selection
@@ -42,8 +43,8 @@ class Saved(NamedTuple):
 
 
 def unflattened(saved: Tensors) -> Saved:
-    denominator, records, assumed_max, selected_logits, *own = saved
-    return Saved(denominator, RowStatistics(required(records), assumed_max, selected_logits), own)
+    denominator, records, assumed_max, selected_logits, top_classes, *own = saved
+    return Saved(denominator, RowStatistics(required(records), assumed_max, selected_logits, top_classes), own)
 
 
 def new_row_statistics(call: Call[Head], route: type[Route], tokens: int) -> RowStatistics:
@@ -52,7 +53,10 @@ def new_row_statistics(call: Call[Head], route: type[Route], tokens: int) -> Row
     selected_logits = None
     if selected is not None:  # each tile adds those that it has
         selected_logits = hidden.new_zeros((tokens, selected.shape[1]), dtype=accumulator_dtype(hidden))
-    return RowStatistics(records, route.new_assumed_max(records), selected_logits)
+    top_classes = None
+    if call.request.top_k is not None:
+        top_classes = hidden.new_empty((tokens, call.request.top_k), dtype=torch.int64)
+    return RowStatistics(records, route.new_assumed_max(records), selected_logits, top_classes)
 
 
 def statistics_pass_seconds(problem: Problem, schedule: Schedule, stores: bool) -> float:
@@ -103,15 +107,21 @@ class Strategy(Step[Head]):
         if total.loss is not None:
             backend_for(call.student.hidden).reduce(total, results)
         scores = scores_of(results, total.loss)
+        tokens.select(saved.found.top_classes)
         if tokens.targets.selected is not None:
             found, batch = of_rows(saved.found, tiles.all_rows), tiles.batch(tiles.all_rows, tiles.all_columns)
             logits = required(found.selected_logits)
             centred, lse = selection.centred_scores(logits, tokens.targets.selected, found.records, batch, call)
             scores = scores._replace(selected_centred=centred, centred_lse=lse)
+            if found.top_classes is not None:  # a copy, since backward needs them whatever the caller does to these
+                scores = scores._replace(top_classes=found.top_classes.clone())
         if tokens.indices is not None:
             per_token = {name: each for name, each in scores._asdict().items() if each is not None and each.dim()}
             scores = scores._replace(
-                **{name: tokens.put_back(each, -1 if name == "argmax" else 0) for name, each in per_token.items()}
+                **{
+                    name: tokens.put_back(each, 0 if each.is_floating_point() else -1)
+                    for name, each in per_token.items()
+                }
             )
         return scores, saved._replace(denominator=total.denominator).flat()
 

@@ -32,6 +32,7 @@ def tiled_backward(
         return zero_gradients(call)
     out = gradients_to_fill(call, plan.place.classes)
     tiles = Tiles(call, plan, required(plan.schedule.backward_tile))
+    tiles.tokens.select(saved.found.top_classes)
     route = plan.route.for_backward(dscores)(tiles)
     maker = TileGradients(route, saved, dscores, stored, out.probabilities)
     backward = plan.multiplier_in_backward(tiles, through_logsumexp=dscores.logsumexp is not None)
