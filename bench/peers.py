@@ -161,6 +161,27 @@ def linear_cross_entropy() -> Contenders:
     }
 
 
+def per_token_head() -> Contenders:
+    """The heads that verl can take, which give each token's loss and entropy. Only the loss has a gradient here."""
+
+    def loss(function: type[Function], hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
+        temperature, tiles_a_cluster, with_entropy = 1.0, 1, True
+        return function.apply(hidden, head, target, temperature, IGNORED, tiles_a_cluster, with_entropy)[0].mean()
+
+    path = "ops.fused_linear_scaled_cross_entropy:LigerFusedLinearScaledCrossEntropyFunction"
+    return {
+        **peer("Liger, CuTe", f"liger_kernel.{path}", loss, CUTE),
+        **peer("Liger, cuTile", f"liger_kernel.ops.cutile.{path}", loss, CUTILE),
+        # What its front end takes on a card that it has no kernel for.
+        **peer(
+            "Liger, in chunks",
+            "liger_kernel.ops.fused_linear_scaled_cross_entropy:_FusedLinearPPOFallbackFunction",
+            lambda f, *tensors: f.apply(*tensors, 1.0, IGNORED, True)[0].mean(),
+            cpu=True,
+        ),
+    }
+
+
 def divergence(beta: float) -> Contenders:
     """The peers of `divergence`, which take the student's logits and the teacher's."""
 

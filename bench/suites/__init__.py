@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from ..case import Benchmark, Priority
 from ..measure import ON_GPU
-from . import agreement, divergences, heads, logits, model, sampled
+from . import agreement, divergences, heads, logits, model, sampled, trainers
 
 SUITES: dict[str, Callable[[bool], Iterable[Benchmark]]] = {
     "logits": logits.cases,
     "heads": heads.cases,
     "sampled": sampled.cases,
     "divergences": divergences.cases,
+    "trainers": trainers.cases,
     "model": model.cases,
 }
 

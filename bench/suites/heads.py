@@ -55,13 +55,13 @@ class HeadScenario(NamedTuple):
     trains_head: bool = True
     ignored: float = 0.0  # the fraction of the tokens that are
 
-    def at(self, shape: HeadShape, priority: Priority = Priority.VARIANT) -> Case:
+    def at(self, shape: HeadShape, priority: Priority = Priority.VARIANT, suite: str = "heads") -> Case:
         def make() -> Tensors:
             operands = hidden_and_head(*shape, trains_hidden=self.trains_hidden, trains_head=self.trains_head)
             return *operands, labels((shape.tokens,), shape.classes, self.ignored)
 
         return Case(
-            suite="heads",
+            suite=suite,
             name=f"{shape}, {self.name}" if self.name else str(shape),
             make=make,
             contenders=self.contenders,
