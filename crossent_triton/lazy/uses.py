@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.call import accumulator_dtype, required
+from ..core.options import MOST_TOP_CLASSES
 from ..linear.functional import Head
 from ..parallel.dtensor import whole
 from . import batch
@@ -23,6 +24,7 @@ WAITING_TOKENS, WAITING_SHARE = 4096, 1 / 2
 MOST_GATHERED = 512
 
 Dims = int | Sequence[int] | None
+Result = Tensor | tuple[Tensor, Tensor]
 
 
 def should_wait(recipe: Recipe) -> bool:
@@ -144,6 +146,22 @@ def argmax(recipe: Recipe, dim: int | None = None, keepdim: bool = False) -> Ten
     return recipe.for_own_tokens(statistics(recipe)[1]).reshape(reduced_shape(transform, keepdim)).clone()
 
 
+def topk(
+    recipe: Recipe, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor] | None:
+    transform = recipe.transform
+    is_served = type(k) is int and 0 < k <= min(MOST_TOP_CLASSES, transform.shape[-1]) and largest is True
+    if not (is_served and is_over_classes(transform, dim) and recipe.allows_another_call()):
+        return None
+    mask = recipe.for_head_tokens(torch.ones(transform.shape[:-1], dtype=torch.bool), fill=False)
+    scores = recipe.score(None, reduction=None, top_k=k, mask=mask, ignore_index=-1)
+    values = required(scores.log_probs)
+    if not transform.is_normalised:
+        values = values + required(scores.logsumexp)[..., None]
+    found = recipe.for_own_tokens(values), recipe.for_own_tokens(required(scores.top_classes))
+    return torch.return_types.topk(found)
+
+
 def mean_logits(head: Head, classes: int) -> Tensor:
     """For each of the head's tokens. It needs only the mean of the weight's rows."""
     wide = accumulator_dtype(head.hidden)
@@ -173,16 +191,16 @@ def mean(recipe: Recipe, dim: Dims = None, keepdim: bool = False) -> Tensor | No
     return means.mean() if is_of_all else means.reshape(reduced_shape(transform, keepdim))
 
 
-USES: dict[str, Callable[..., Tensor | None]] = {
-    use.__name__: use for use in (cross_entropy, nll_loss, gather, take_along_dim, logsumexp, argmax, mean)
+USES: dict[str, Callable[..., Result | None]] = {
+    use.__name__: use for use in (cross_entropy, nll_loss, gather, take_along_dim, logsumexp, argmax, topk, mean)
 }
 PARAMETERS = {name: use.__code__.co_varnames[1 : use.__code__.co_argcount] for name, use in USES.items()}
 
 
-def fused_use(name: str, recipe: Recipe, args: Sequence[object], kwargs: dict[str, object]) -> Tensor | None:
+def fused_use(name: str, recipe: Recipe, args: Sequence[object], kwargs: dict[str, object]) -> Result | None:
     """The result of the operation `name`, which is in `USES`, or None if it has to be run on real logits."""
     fits = len(args) <= len(PARAMETERS[name]) and all(key in PARAMETERS[name][len(args) :] for key in kwargs)
     result = USES[name](recipe, *args, **kwargs) if fits and 0 not in recipe.transform.shape else None
     if result is not None:
-        recipe.source.note_use(result.requires_grad)
+        recipe.source.note_use((result if isinstance(result, Tensor) else result[0]).requires_grad)
     return result

@@ -82,6 +82,8 @@ IN_ONE_CALL = {
     "take_along_dim": lambda z: z.log_softmax(2).take_along_dim(INDEX, dim=2),
     "a logit": lambda z: z.narrow(1, 2, 9).unsqueeze(0).squeeze(0).gather(-1, INDEX[:, :9]),
     "logsumexp": lambda z: (z / 0.7).logsumexp((2,), keepdim=True),
+    "topk": lambda z: tuple((z[:, 1:] / 2).topk(5)),
+    "topk of log_softmax": lambda z: torch.topk(z[Y > 0].log_softmax(-1), k=3, dim=1).values,
     "argmax": lambda z: z.select(0, 1).argmax(dim=-1),
     **{each.__name__: each for each in (in_chunks, *LOG_PROBS)},
 }
