@@ -190,6 +190,18 @@ def test_binary_with_every_option(classes, everything):
     assert len(resources) == 2 and all(registers <= 64 and spilled == 0 for registers, spilled in resources)
 
 
+def test_top_classes_read_their_logits_twice():
+    """Once for the groups' maxima and once for the statistics. The library's matmul is not counted."""
+    hidden, head, logits = (
+        torch.randn(TOKENS, 8).bfloat16(),
+        torch.randn(128256, 8).bfloat16(),
+        torch.empty(TOKENS, 128256),
+    )
+    counts = cost(logits, lambda: ct.linear_topk(hidden, head, 64))
+    assert counts["passes_requested"] <= 2.1 and counts["wide_share"] >= 0.97
+    assert counts["spill_bytes"] == 0 and counts["launches"] == 4
+
+
 def test_compiled_step():
     compiled = torch.compile(ct.cross_entropy, fullgraph=True, backend="aot_eager")
     assert step_cost(*inputs(50257), loss_of=compiled)["passes_requested"] <= 3.05

@@ -96,6 +96,13 @@ def check_dtensor_head(mesh, hidden_dims, head_dims):
     loss.backward()
     expected.backward()
     assert all(relative_error(full(a.grad), b.grad) < 1e-5 for a, b in zip(ours, exact, strict=True))
+    with torch.no_grad():
+        logits, teacher, mask = exact[0] @ exact[1].t(), randn(4, 6, 23), target >= 0
+        top, (log_probs, indices) = ct.linear_topk(*ours[:2], 3, mask=mask), oracle.topk(logits, 3, mask)
+        assert torch.equal(full(top.indices), indices)
+        oracle.assert_value(full(top.log_probs), log_probs)
+        loss = ct.linear_divergence(*ours[:2], teacher, mask=mask)
+        oracle.assert_value(full(loss), oracle.divergence(logits, teacher.double(), mask=mask))
 
 
 def dtensor_head():

@@ -15,6 +15,7 @@ from crossent_triton.linear import cards, planner, planning, traced
 from .. import oracle
 from ..core.test_pytorch_modes import Calls
 from ..linear.plans import STRATEGY_NAMES, always_sample, force
+from ..linear.test_topk import exact_operands
 from ..oracle import DEVICE, labels, leaf, randn, relative_error
 
 OPTIONS = {"label_smoothing": 0.1, "softcap": 8.0, "logit_scale": 1.5, "z_loss": 0.01}
@@ -105,6 +106,7 @@ def plain_path():
         check_linear(uneven(37), **OPTIONS)
         check_picks(uneven(37), torch.float32)
         check_divergence(uneven(37), 0.3)
+        top_classes()
     return "plain"
 
 
@@ -141,7 +143,31 @@ def check_picks(widths, dtype):
     oracle.assert_value(found, oracle.picked_log_probs(logits.double(), target))
 
 
-def check_divergence(widths, beta, **options):
+def check_topk(widths, k, dtype=torch.float32, reverse=False):
+    """With `reverse`, the last rank has the first classes."""
+    mine, classes = shard(widths), sum(widths)
+    mine = slice(classes - mine.stop, classes - mine.start) if reverse else mine
+    hidden, head, bias = exact_operands((20,), classes, dtype=dtype)
+    bias[k // 2 :: 2 if classes > 2 * k else 1] = -torch.inf  # which must still come before a shard's padding
+    ours, exact = (leaf(hidden), leaf(head[mine])), (oracle.double(hidden), oracle.double(head))
+    mask, upstream = labels(20, 4) > 0, randn(20, k)
+    place = {"process_group": dist.group.WORLD, "vocab_start": mine.start}
+    top = ct.linear_topk(*ours, k, linear_bias=bias[mine], mask=mask, **place)
+    log_probs, indices = oracle.topk(exact[0] @ exact[1].t() + bias, k, mask)
+    assert torch.equal(top.indices, indices)
+    oracle.assert_value(top.log_probs, log_probs)
+    top.log_probs.backward(upstream := upstream * log_probs.isfinite())
+    log_probs.backward(upstream.double())
+    assert relative_error(ours[0].grad, exact[0].grad) < 5e-3
+    assert (ours[1].grad - exact[1].grad[mine]).norm() < 5e-3 * exact[1].grad.norm()
+
+
+def top_classes():
+    check_topk(uneven(137), 9, torch.bfloat16, reverse=True)
+    check_topk([3, *[0] * (dist.get_world_size() - 2), 9], 10)
+
+
+def check_divergence(widths, beta, stored=False):
     mine, classes = shard(widths), sum(widths)
     hidden, head, teacher_hidden, teacher_head = (
         randn(70, 8),
@@ -151,10 +177,10 @@ def check_divergence(widths, beta, **options):
     )
     shared = {"beta": beta, "target": labels(70, classes, 0.2), "target_weight": 0.5, "temperature": 2.0}
     ours, exact = (leaf(hidden), leaf(head[mine])), (oracle.double(hidden), oracle.double(head))
-    loss = ct.linear_divergence(
-        *ours, teacher_hidden, teacher_head[mine], process_group=dist.group.WORLD, **shared, **options
-    )
-    expected = oracle.divergence(exact[0] @ exact[1].t(), (teacher_hidden @ teacher_head.t()).double(), **shared)
+    teacher_logits = teacher_hidden @ teacher_head.t()
+    teacher = (teacher_logits[:, mine],) if stored else (teacher_hidden, teacher_head[mine])
+    loss = ct.linear_divergence(*ours, *teacher, process_group=dist.group.WORLD, **shared)
+    expected = oracle.divergence(exact[0] @ exact[1].t(), teacher_logits.double(), **shared)
     oracle.assert_value(loss, expected)
     loss.backward()
     expected.backward()
@@ -164,6 +190,7 @@ def check_divergence(widths, beta, **options):
 
 
 def divergences():
+    check_divergence(uneven(137), 0.3, stored=True)
     for beta in (0.0, 1.0, 0.3):
         check_divergence(uneven(137), beta)
         with pytest.MonkeyPatch.context() as patch:

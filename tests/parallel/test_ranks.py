@@ -12,11 +12,11 @@ def checks(shards, dtensor):
 
 WORLDS = {
     2: checks(
-        "logits linear epilogue divergences trouble_on_one_rank memory plain_path collectives disagreements "
-        "harmless_differences different_cards sampled gradient_contract out_of_rank_order compiled",
+        "logits linear epilogue divergences top_classes trouble_on_one_rank memory plain_path collectives "
+        "disagreements harmless_differences different_cards sampled gradient_contract out_of_rank_order compiled",
         "dtensor_logits dtensor_head data_parallel",
     ),
-    3: checks("logits linear trouble_on_one_rank empty_shard", "dtensor_logits dtensor_head"),
+    3: checks("logits linear trouble_on_one_rank empty_shard top_classes", "dtensor_logits dtensor_head"),
     4: checks("", "two_dimensions"),
 }
 
