@@ -18,8 +18,11 @@ CLIENT_lm-eval = "lm-eval[hf]==0.4.13"
 CLIENT_litgpt = litgpt==0.5.13
 CLIENT_axolotl = axolotl==0.21.0
 CLIENT_megatron = megatron-core==0.21.0
+# Only what its models and its loss import. torchtitan itself is installed alone, without its other pins.
+CLIENT_torchtitan = spmd_types==0.3.1 torch_remat attn-gym einops
+ALONE_torchtitan = torchtitan==0.5.0
 CLIENT_verl = verl==0.10.0
-CLIENTS = llamafactory swift lm-eval litgpt axolotl megatron verl
+CLIENTS = llamafactory swift lm-eval litgpt axolotl megatron torchtitan verl
 
 clients: $(CLIENTS:%=.venv-clients/%/.installed)
 	$(VENV)/bin/python -m pytest tests/clients/check_clients.py $(ARGS)
@@ -27,6 +30,7 @@ clients: $(CLIENTS:%=.venv-clients/%/.installed)
 .venv-clients/%/.installed: | $(VENV)/.dev
 	$(VENV)/bin/uv venv --allow-existing --python $(CLIENT_PYTHON) $(@D)
 	$(VENV)/bin/uv pip install --python $(@D) $(CLIENT_$*) -e .
+	$(if $(ALONE_$*),$(VENV)/bin/uv pip install --python $(@D) --no-deps $(ALONE_$*))
 	touch $@
 
 bench: $(VENV)/.bench

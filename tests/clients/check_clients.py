@@ -134,3 +134,9 @@ def test_axolotl(model, tmp_path):
 @pytest.mark.parametrize("client", ["megatron", "verl"])
 def test_on_two_ranks(client, tmp_path):
     run(client, tmp_path, Path(__file__).with_name(f"{client}_step.py"))
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "tensor", "sequence"])
+def test_torchtitan(layout, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYOUT", layout)
+    run("torchtitan", tmp_path, Path(__file__).with_name("torchtitan_step.py"))
