@@ -3,6 +3,7 @@
 | Step          | Passes over memory                  | Taken                                                   |
 |---------------|-------------------------------------|---------------------------------------------------------|
 | `Speculative` | 2                                   | For a scalar loss of long rows, unsharded, not in place |
+| `InFloat64`   | 2, and one over the gradient        | For most divergences on a CPU, without kernels          |
 | `TwoStep`     | 3, or 1 if nothing needs a gradient | Otherwise                                               |
 """
 
@@ -14,6 +15,7 @@ from ..core.operators import Operator
 from ..core.torch_internals import has_saved_tensor_hooks
 from ..kernels.arguments import Gradients
 from . import composite
+from .in_float64 import InFloat64, suits_float64
 from .speculative import Speculative, may_speculate, speculate_rows
 from .two_step import TRACED, TwoStep
 
@@ -31,7 +33,7 @@ def choose_step(call: Call[Logits]) -> Step[Logits]:
     has_long_rows = logits.shape[-1] > SPECULATIVE_CLASSES and logits.numel() > 0
     if has_long_rows and request.process_group is None and may_speculate(call) and uses_kernels(logits):
         return Speculative(speculate_rows)
-    return TWO_STEP
+    return InFloat64() if suits_float64(call) else TWO_STEP
 
 
 OPERATOR = Operator(

@@ -9,11 +9,22 @@ import torch.nn.functional as F
 from crossent_triton import divergence
 
 from .. import oracle
+from ..conftest import EMULATED
 from ..oracle import labels, leaf, randn, relative_error
 
-pytestmark = pytest.mark.usefixtures("backend")
 each_kind = pytest.mark.parametrize("beta", [0.0, 1.0, 0.3])
 both_widths = pytest.mark.parametrize("classes", [37, 5003])
+
+
+@pytest.fixture(autouse=True, params=["kernels"] if EMULATED else ["kernels", "plain", "plain, without float64"])
+def backend(request, monkeypatch):
+    if request.param == "kernels":
+        request.getfixturevalue("launches")
+    else:
+        monkeypatch.setenv("CROSSENT_BACKEND", "torch")
+    if request.param.endswith("without float64"):
+        monkeypatch.setattr("crossent_triton.logits.operator.suits_float64", lambda call: False)
+    return request.param
 
 
 def both(logits, teacher, **options):
@@ -188,3 +199,15 @@ def test_a_teacher_with_only_its_top_classes(classes, masked):
     if masked == -math.inf:
         assert divergence(logits, teacher, beta=1.0) == math.inf
     check(logits.masked_fill(teacher == masked, masked), teacher, beta=1.0)
+
+
+@each_kind
+def test_a_second_backward_and_a_mask_with_no_token(beta, backend, monkeypatch):
+    if backend == "plain" and oracle.DEVICE == "cpu":  # which proves that float64 serves it
+        monkeypatch.delattr("crossent_triton.core.plain.row_pass")
+    logits, teacher = leaf(randn(3, 37)), randn(3, 37)
+    loss = divergence(logits, teacher, beta=beta)
+    first, second = (torch.autograd.grad(loss * scale, logits, retain_graph=True)[0] for scale in (1, 2))
+    assert torch.equal(2 * first, second)
+    nothing = divergence(logits, teacher, beta=beta, mask=oracle.tensor([False] * 3))
+    assert nothing.isnan() and not torch.autograd.grad(nothing, logits)[0].any()
