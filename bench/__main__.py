@@ -35,7 +35,9 @@ def main(argv: list[str] | None = None) -> int:
     page = report.page(run.results)
     run.path.with_suffix(".md").write_text(page)
     print(page, f"Saved in {run.path} and beside it.", sep="\n")
-    return int(run.we_failed())
+    for row in run.failed_rows():
+        print(f"FAILED {row['case']}, {row['contender']}: {row['failure']}", file=sys.stderr)
+    return int(bool(run.failed_rows()))
 
 
 if __name__ == "__main__":

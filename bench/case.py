@@ -26,6 +26,7 @@ class Measurement(Errors, total=False):
     case: str
     contender: str
     ceiling: bool  # true in the row of the case's ceiling
+    peer: bool  # and in that of another library's contender
     step_ms: Timing
     peak_bytes: int
     matmuls: float  # the flops that ran, over those of one dense matmul

@@ -108,7 +108,8 @@ class Run:
             failure = self.withdrawn.get((case.suite, case.name, contender))
             if time.monotonic() > (peers_deadline if is_peer else deadline):
                 failure = failure or OUT_OF_TIME
-            self.record(case, contender, attempt(measure) if failure is None else {"failure": failure})
+            row: Measurement = attempt(measure) if failure is None else {"failure": failure}
+            self.record(case, contender, {**row, "peer": True} if is_peer else row)
         return {}
 
     def measure(self, cases: Sequence[Benchmark], seconds: float = math.inf) -> None:
@@ -120,7 +121,6 @@ class Run:
             if failure:
                 self.record(case, "all", failure)
 
-    def we_failed(self) -> bool:
-        """Whether one of our contenders or a whole case failed, other than by running out of time."""
-        ours = (row for row in self.results["rows"] if is_ours(row["contender"]) or row["contender"] == "all")
-        return any(row.get("failure", OUT_OF_TIME) != OUT_OF_TIME for row in ours)
+    def failed_rows(self) -> list[Measurement]:
+        """Where one of our contenders, a ceiling or a whole case has failed, or was not reached in time."""
+        return [row for row in self.results["rows"] if "failure" in row and not row.get("peer")]

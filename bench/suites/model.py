@@ -118,5 +118,4 @@ class TrainingStep:
 
 
 def cases(tiny: bool) -> Iterator[TrainingStep]:
-    if peers.installed("transformers"):
-        yield TrainingStep(tiny)
+    yield TrainingStep(tiny)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch.nn.functional as F
 from torch import Tensor
 
 import crossent_triton as ct
@@ -63,6 +64,10 @@ def as_verl_calls_it(hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
     return -ct.linear_token_stats(hidden, head, target, entropy=True).log_probs.mean()
 
 
+def through_lazy_logits(hidden: Tensor, head: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(ct.lazy_logits(hidden, head).float(), target)
+
+
 def cases(tiny: bool) -> Iterator[Case]:
     for shape, priority in ((LARGE, Priority.FIRST), (SMALL, Priority.VARIANT)):
         sized = TINY if tiny else shape
@@ -71,6 +76,8 @@ def cases(tiny: bool) -> Iterator[Case]:
             "verl's log-probabilities and entropy", {"ours": as_verl_calls_it, **peers.per_token_head()}
         )
         yield verl.at(sized, priority, suite="trainers")
+        lazy = HeadScenario("lazy logits", {"ours": through_lazy_logits, "ours, directly": ct.linear_cross_entropy})
+        yield lazy.at(sized, max(priority, Priority.MAIN), suite="trainers")
         yield stored_teacher(sized, max(priority, Priority.MAIN))
     yield top_classes(TINY if tiny else LARGE, 64, True, Priority.VARIANT)
     yield top_classes(TINY if tiny else LARGE, 512, False, Priority.NOT_HEADLINE)

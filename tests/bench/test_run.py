@@ -83,9 +83,9 @@ def test_failures_are_recorded_and_the_run_goes_on(tmp_path):
     peers = {"fails": no_room, "wrong": lambda x, t: unfused.cross_entropy(2 * x, t), "overwrites": overwriting}
     current = run.Run(tmp_path / "results.json", Selection(tiny=True))
     current.measure([case_of("a", peers | {"ours": unfused.cross_entropy})])
-    assert not current.we_failed()
+    assert not current.failed_rows()
     current.measure([case_of("b", peers, no_room)])
-    assert current.we_failed()
+    assert current.failed_rows()
     assert failures(current) == {
         ("a", "copy"): None,
         ("a", "fails"): "MemoryError: no room",
@@ -103,7 +103,17 @@ def test_when_time_is_short_the_peers_give_way(tmp_path, monkeypatch):
     current.measure([case_of("a", both), case_of("b", both)], seconds=10**6)
     current.measure([case_of("c", both)], seconds=-1)
     assert {key for key, failure in failures(current).items() if failure} == {("a", "peer"), ("c", "all")}
-    assert not current.we_failed()
+    assert [row["case"] for row in current.failed_rows()] == ["c"]
+
+
+def test_a_ceiling_that_fails_fails_the_run(tmp_path):
+    current, case = (
+        run.Run(tmp_path / "results.json", Selection(tiny=True)),
+        case_of("a", {"ours": unfused.cross_entropy}),
+    )
+    case.ceiling = ceilings.Ceiling("broken", lambda tensors: 1 / 0)
+    current.measure([case])
+    assert [row["contender"] for row in current.failed_rows()] == ["broken"]
 
 
 def test_a_peer_that_fails_in_a_worker_is_withdrawn_and_ours_is_not(tmp_path, monkeypatch):
