@@ -74,3 +74,13 @@ def test_both_routes_are_timed(launches):
         case.contenders[name](*case.make())
         ran.append("head_kernel" in launches)
     assert ran == ([True, False] if heads.this_arch() in heads.tiling.MATMULS else [False])
+
+
+def test_the_readmes_pictures_can_be_remade(tmp_path):
+    pytest.importorskip("matplotlib")
+    from bench import pictures
+
+    pictures.main(["--out", str(tmp_path)])
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("memory.png", "matmuls.png"))
+    models = pictures.matmuls_in((run.ROOT / "docs" / "sampling.md").read_text())
+    assert [len(rows) for rows in models.values()] == [3, 3, 3]
