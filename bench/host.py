@@ -6,11 +6,13 @@ The head's PyTorch matmuls are skipped too. What other operators remain run on C
 
 import argparse
 import functools
+import importlib
 import math
 import os
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -18,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import crossent_triton as ct
+from crossent_triton.core.backend import kernels
 
 TOKENS, WIDTH, CLASSES = 32, 64, 2048
 STEPS_A_RUN = 10
@@ -58,15 +61,19 @@ class Nothing(torch.autograd.Function):
         return upstream.new_empty((TOKENS, CLASSES))
 
 
-def step_of(loss_of: Callable[[], Tensor], *leaves: Tensor) -> Callable[[], object]:
-    """Forward and backward for these leaves, or forward alone if there are none."""
-    if not leaves:
+class Call(NamedTuple):
+    loss_of: Callable[[], Tensor]
+    leaves: tuple[Tensor, ...] = ()  # with none, there is only a forward
+
+
+def step_of(call: Call, compiles: bool) -> Callable[[], object]:
+    loss_of, ones = torch.compile(call.loss_of) if compiles else call.loss_of, functools.cache(torch.ones)
+    if not call.leaves:
         return torch.no_grad()(loss_of)
-    ones = functools.cache(torch.ones)
 
     def step() -> object:
         loss = loss_of()
-        return torch.autograd.grad(loss, leaves, ones(loss.shape, dtype=loss.dtype))
+        return torch.autograd.grad(loss, call.leaves, ones(loss.shape, dtype=loss.dtype))
 
     return step
 
@@ -76,72 +83,105 @@ def shifted_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float()[:, :-1].contiguous().view(-1, CLASSES), labels[1:])
 
 
-def every_step() -> dict[str, Callable[[], object]]:
+def patched_model(hidden: Tensor, labels: Tensor, lazy: bool) -> Callable[[], Tensor]:
+    """A Llama with no layers, under the patch. With `lazy`, it is as the launcher leaves it."""
+
+    @functools.cache
+    def model() -> torch.nn.Module:
+        transformers, hf = map(importlib.import_module, ("transformers", "crossent_triton.hf"))
+        config = transformers.LlamaConfig(vocab_size=CLASSES, hidden_size=WIDTH, num_hidden_layers=0, use_cache=False)
+        return hf.patch(transformers.LlamaForCausalLM(config).bfloat16(), lazy=lazy)
+
+    return lambda: model()(inputs_embeds=hidden[None], labels=labels[None]).loss
+
+
+def every_call() -> dict[str, Call]:
     shapes = (TOKENS, CLASSES), (TOKENS, WIDTH), (CLASSES, WIDTH)
     logits, hidden, head = (torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
-    labels, frozen = torch.arange(TOKENS), head.detach()
-    padded = labels.where(labels % 4 > 0, -100)
-    return {
-        "an autograd function that does nothing": step_of(lambda: Nothing.apply(logits), logits),
-        "cross_entropy": step_of(lambda: ct.cross_entropy(logits, labels), logits),
-        'cross_entropy, "none"': step_of(lambda: ct.cross_entropy(logits, labels, reduction="none"), logits),
-        "cross_entropy, no gradient": step_of(lambda: ct.cross_entropy(logits, labels)),
-        "linear_cross_entropy": step_of(lambda: ct.linear_cross_entropy(hidden, head, labels), hidden, head),
-        "linear_cross_entropy, ignored tokens": step_of(
-            lambda: ct.linear_cross_entropy(hidden, head, padded), hidden, head
-        ),
-        "linear_cross_entropy, library route": step_of(
-            lambda: ct.linear_cross_entropy(hidden, head, labels, label_smoothing=0.1), hidden, head
-        ),
-        "linear_cross_entropy, no gradient": step_of(lambda: ct.linear_cross_entropy(hidden, head, labels)),
-        "linear_token_stats, frozen head": step_of(
-            lambda: ct.linear_token_stats(hidden, frozen, labels).log_probs, hidden
-        ),
-        "lazy_logits and F.cross_entropy": step_of(
-            lambda: F.cross_entropy(ct.lazy_logits(hidden, head), labels), hidden, head
-        ),
-        "lazy_logits, cast, shifted and flattened": step_of(
-            lambda: shifted_loss(ct.lazy_logits(hidden[None], head), labels), hidden, head
-        ),
-        "linear_cross_entropy, shifted": step_of(
-            lambda: ct.linear_cross_entropy(hidden[None], head, labels[None], shift=1), hidden, head
-        ),
-        "lazy_logits, log_softmax and gather, frozen head": step_of(
-            lambda: ct.lazy_logits(hidden, frozen).log_softmax(-1).gather(-1, labels[:, None]), hidden
-        ),
-        "linear_divergence": step_of(lambda: ct.linear_divergence(hidden, head, hidden, frozen), hidden, head),
+    labels, frozen, teacher = torch.arange(TOKENS), head.detach(), logits.detach()
+    padded, both = labels.where(labels % 4 > 0, -100), (hidden, head)
+    layer = ct.fuse(torch.nn.Linear(WIDTH, CLASSES, bias=False, dtype=torch.bfloat16))
+    of_logits = {
+        "an autograd function that does nothing": lambda: Nothing.apply(logits),
+        "cross_entropy": lambda: ct.cross_entropy(logits, labels),
+        'cross_entropy, "none"': lambda: ct.cross_entropy(logits, labels, reduction="none"),
+        "token_stats": lambda: ct.token_stats(logits, labels, entropy=True).log_probs,
+        "divergence": lambda: ct.divergence(logits, teacher),
+        "binary_cross_entropy_with_logits": lambda: ct.binary_cross_entropy_with_logits(logits, teacher),
     }
+    of_head = {
+        "linear_cross_entropy": lambda: ct.linear_cross_entropy(hidden, head, labels),
+        "linear_cross_entropy, ignored tokens": lambda: ct.linear_cross_entropy(hidden, head, padded),
+        "linear_cross_entropy, shifted": lambda: ct.linear_cross_entropy(hidden[None], head, labels[None], shift=1),
+        "linear_cross_entropy, library route": lambda: ct.linear_cross_entropy(*both, labels, label_smoothing=0.1),
+        "linear_token_stats": lambda: ct.linear_token_stats(hidden, head, labels).log_probs,
+        "linear_token_stats, 8 targets": lambda: ct.linear_token_stats(*both, labels[:, None].expand(-1, 8)).log_probs,
+        "linear_topk": lambda: ct.linear_topk(hidden, head, 8).log_probs,
+        "linear_divergence": lambda: ct.linear_divergence(hidden, head, hidden, frozen),
+        "linear_divergence, stored logits": lambda: ct.linear_divergence(hidden, head, teacher),
+        "lazy_logits and F.cross_entropy": lambda: F.cross_entropy(ct.lazy_logits(hidden, head), labels),
+        "lazy_logits, cast, shifted and flattened": lambda: shifted_loss(ct.lazy_logits(hidden[None], head), labels),
+    }
+    of_frozen_head = {
+        "linear_token_stats, frozen head": lambda: ct.linear_token_stats(hidden, frozen, labels).log_probs,
+        "lazy_logits, log_softmax and gather, frozen head": lambda: (
+            ct.lazy_logits(hidden, frozen).log_softmax(-1).gather(-1, labels[:, None])
+        ),
+    }
+    return {
+        **{name: Call(each, (logits,)) for name, each in of_logits.items()},
+        **{name: Call(each, both) for name, each in of_head.items()},
+        **{name: Call(each, (hidden,)) for name, each in of_frozen_head.items()},
+        "fuse and F.cross_entropy": Call(lambda: F.cross_entropy(layer(hidden), labels), (hidden, layer.weight)),
+        "hf.patch, with the model's own forward": Call(patched_model(hidden, labels, lazy=False), (hidden,)),
+        "the same under the launcher": Call(patched_model(hidden, labels, lazy=True), (hidden,)),
+        "cross_entropy, no gradient": Call(lambda: ct.cross_entropy(logits, labels)),
+        "linear_cross_entropy, no gradient": Call(lambda: ct.linear_cross_entropy(hidden, head, labels)),
+        "linear_topk, no gradient": Call(lambda: ct.linear_topk(hidden, head, 8).log_probs),
+    }
+
+
+def first_call_seconds(step: Callable[[], object]) -> float:
+    """The processor's time, that of the compilers' own processes included."""
+    start = sum(os.times()[:4])
+    step()
+    return sum(os.times()[:4]) - start
 
 
 def microseconds(steps: dict[str, Callable[[], object]], runs: int) -> dict[str, float]:
     """Each step's time in its fastest run. The steps take turns, so that all share the machine's quiet moments."""
     least = dict.fromkeys(steps, math.inf)
-    for step in steps.values():
-        step()  # compiles
     for _ in range(runs):
         for name, step in steps.items():
-            start = time.perf_counter()
+            start = time.process_time()
             for _ in range(STEPS_A_RUN):
                 step()
-            least[name] = min(least[name], 1e6 * (time.perf_counter() - start) / STEPS_A_RUN)
+            least[name] = min(least[name], 1e6 * (time.process_time() - start) / STEPS_A_RUN)
     return least
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
-    parser.add_argument("--runs", type=int, default=300, help=f"of {STEPS_A_RUN} steps each")
+    parser.add_argument("--runs", type=int, default=100, help=f"of {STEPS_A_RUN} steps each")
     parser.add_argument("--only", default="", metavar="TEXT", help="the steps with this in their name")
+    parser.add_argument("--compiled", action="store_true", help="each step under torch.compile")
     arguments = parser.parse_args(argv)
     use_idle_driver()
     torch.set_num_threads(1)
-    # A CPU's bf16 matmuls all go through this function.
-    with mock.patch("crossent_triton.linear.matmul.matmul_in_fp32_blocks", lambda *operands: None):
-        times = microseconds(
-            {name: step for name, step in every_step().items() if arguments.only in name}, arguments.runs
-        )
-    print("| Step | Host time, µs |\n|---|---|")
+    torch.compiler.config.recompile_limit = 64
+    steps = {name: step_of(call, arguments.compiled) for name, call in every_call().items() if arguments.only in name}
+    highest = kernels("matrix").highest
+    with (
+        # A CPU's bf16 matmuls all go through this function.
+        mock.patch("crossent_triton.linear.matmul.matmul_in_fp32_blocks", lambda *operands: None),
+        # No kernel fills in these indices, and PyTorch goes on to use them.
+        mock.patch.object(kernels("matrix"), "highest", lambda *given: highest(*given).zero_()),
+    ):
+        first_calls = {name: first_call_seconds(step) for name, step in steps.items()}
+        times = microseconds(steps, arguments.runs)
+    print("| Step | Host time, µs | First call, s |\n|---|---|---|")
     for name, each in times.items():
-        print(f"| {name} | {each:.0f} |")
+        print(f"| {name} | {each:.0f} | {first_calls[name]:.1f} |")
 
 
 if __name__ == "__main__":

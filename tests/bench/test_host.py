@@ -15,4 +15,6 @@ def test_it_times_the_chosen_steps_without_a_gpu():
     command = [sys.executable, "-m", "bench.host", "--runs", "1", "--only", "library route"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert re.findall(r"^\| (.*) \| \d+ \|$", result.stdout, re.MULTILINE) == ["linear_cross_entropy, library route"]
+    assert re.findall(r"^\| (.*) \| \d+ \| [\d.]+ \|$", result.stdout, re.MULTILINE) == [
+        "linear_cross_entropy, library route"
+    ]
