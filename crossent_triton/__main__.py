@@ -64,7 +64,9 @@ def summary(seen: Seen) -> str:
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our own options, and the command that follows them, which argparse must not look into."""
     parser = argparse.ArgumentParser(usage=USAGE, description=__doc__, allow_abbrev=False)
-    parser.add_argument("--strict", action="store_true", help="building logits in a training step is an error")
+    parser.add_argument(
+        "--strict", action="store_true", help="a training step that builds logits or fuses nothing is an error"
+    )
     parser.add_argument(
         "--gradient-tolerance", type=float, metavar="T", help="sample backward, to an error such as 0.01"
     )

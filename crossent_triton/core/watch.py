@@ -67,11 +67,15 @@ def report(name: str, reason: str, is_training: bool, is_new: bool) -> bool:
     message = f"{name} is not fused, because {reason}"
     for seen in WATCHING:
         seen.built.append(reason)
-    if is_training and any(seen.strict for seen in WATCHING):
+    if is_training and is_strict():
         raise RuntimeError(message)
     if is_new:
         warnings.warn(message, NotFusedWarning, skip_file_prefixes=LIBRARIES)
     return True
+
+
+def is_strict() -> bool:
+    return any(seen.strict for seen in WATCHING)
 
 
 def has_been_warned_of(owner: nn.Module) -> bool:

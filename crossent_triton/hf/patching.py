@@ -115,7 +115,7 @@ def patch[Model: nn.Module](
 
     Args:
         lazy: `outputs.logits` is `lazy_logits`, with or without labels, so that a loss of your own is fused too.
-        loss_only_eval: Fuses calls in eval mode too.
+        loss_only_eval: Fuses calls with labels in eval mode too.
         return_stats: Adds `outputs.stats`, the `TokenStats` of each position's prediction.
 
     The other options go to `linear_cross_entropy`.

@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core.call import required
-from ..core.watch import has_been_warned_of, report_not_fused, watch
+from ..core.watch import has_been_warned_of, is_strict, report_not_fused, watch
 from ..parallel.head_call import origin
 from ..parallel.overrides import Method, wrapped
 from . import trl_seam
@@ -69,7 +69,7 @@ def training_step(original: Method, trainer: Trainer, *args: object, **kwargs: o
             f"{name} computes a loss of its own, to which the label_smoothing and z_loss of hf.patch cannot apply: "
             "patch the model without them. The trainer's label_smoothing_factor is fused"
         )
-    if not seen.fused and not has_been_warned_of(inner):
+    if not seen.fused and (is_strict() or not has_been_warned_of(inner)):
         remedy = "" if patch.options.lazy else ": if it computes one from the logits, patch the model with lazy=True"
         reason = f"a step of {name} did not use the model's own loss{remedy}"
         if trl_seam.uses_seam(trainer) and not trl_seam.is_trl_patched():

@@ -54,14 +54,20 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    normalizer: Tensor | float | None = None,
 ) -> Tensor | None:
+    """PyTorch's, or ours, which has the last two options."""
     transform = recipe.transform
+    if z_loss and transform.is_normalised:
+        return None
     is_usual = size_average is None and reduce is None and reduction in ("none", "mean", "sum")
     if not (is_usual and is_on(target, transform) and (len(transform.shape) == 2 or transform.has_classes_second)):
         return None
     if weight is not None and (weight.requires_grad or weight.device != recipe.source.device):
         return None
-    options = {"weight": weight, "reduction": reduction, "label_smoothing": label_smoothing}
+    options: dict[str, object] = {"weight": weight, "reduction": reduction, "label_smoothing": label_smoothing}
+    options |= {"z_loss": z_loss, "normalizer": normalizer}
     if target.is_floating_point():
         if target.shape != transform.shape or transform.has_classes_second or transform.tokens is not None:
             return None
@@ -69,7 +75,8 @@ def cross_entropy(
         return recipe.for_own_tokens(loss) if reduction == "none" else recipe.as_result(loss)
     if target.shape != transform.shape[:-1] or target.dtype != torch.int64:
         return None
-    if reduction == "none" and weight is None and not label_smoothing and should_wait(recipe):
+    is_plain = weight is None and normalizer is None and not (label_smoothing or z_loss)
+    if reduction == "none" and is_plain and should_wait(recipe):
         target = target.masked_fill(target == ignore_index, UNUSED)
         return batch.join(recipe, target, transform.shape[:-1], log_probs=-1, logsumexp=0, waits=True)
     return recipe.loss(target, ignore_index=ignore_index, **options)[0] if recipe.allows_another_call() else None

@@ -57,6 +57,8 @@ IN_ONE_CALL = {
     "sum": lambda z: flat(z.float(), reduction="sum"),
     "none, shifted": lambda z: flat(z[..., :-1, :].contiguous(), Y[:, 1:], reduction="none"),
     "options": lambda z: flat(z, weight=CLASS_WEIGHTS, label_smoothing=0.1, target=Y.clamp(min=0), ignore_index=3),
+    "our own": lambda z: ct.cross_entropy(z.transpose(1, 2), Y, z_loss=0.1, normalizer=(Y > 0).sum()),
+    "our own module": lambda z: flat(z, loss=ct.CrossEntropyLoss(label_smoothing=0.1)),
     "a module": lambda z: torch.nn.CrossEntropyLoss()(z.flatten(0, 1), Y.flatten()),
     "classes second": lambda z: F.cross_entropy(z.transpose(1, 2), Y, reduction="none"),
     "permuted": lambda z: F.cross_entropy(z[:, 1:].permute(0, 2, 1), Y[:, 1:]),
@@ -238,3 +240,8 @@ def test_a_second_derivative_raises(program):
     hidden, *head = map(leaf, operands())
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(program(ct.lazy_logits(hidden, *head)).sum(), hidden, create_graph=True)
+
+
+def test_our_own_loss_builds_them_for_an_option_that_they_lack():
+    check_built(lambda z: flat(z, loss=ct.cross_entropy, softcap=3.0), "`cross_entropy`")
+    check_built(lambda z: flat(z.log_softmax(-1), loss=ct.cross_entropy, z_loss=0.1), "`cross_entropy`")
