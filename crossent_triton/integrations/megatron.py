@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_sequence_parallel_region
 from torch import Tensor
 
 from ..core.torch_internals import zeros_without_memory
 from ..linear.functional import linear_cross_entropy
+from ..parallel.head_call import why_output_is_needed
+from ..parallel.overrides import overriding
 
 
 class WithPlaceholder(torch.autograd.Function):
@@ -57,25 +59,45 @@ def output_processor(
     if labels is None:
         logits, _ = output_layer(hidden_states, weight=output_weight, runtime_gather_output=runtime_gather_output)
         return scale_logits(logits).transpose(0, 1).contiguous()
+    check_layer(output_layer, config)
+    target = labels if loss_mask is None else labels.masked_fill(loss_mask == 0, -100)
+    options = {"logit_scale": config.mup_output_mult if config.use_mup else 1.0, **(context or {})}
+
+    def forward(replaced: object, hidden: Tensor, weight: Tensor | None) -> Tensor:
+        return losses_of(output_layer, hidden, output_layer.weight if weight is None else weight, target.t(), options)
+
+    # The layer is still called, since DDP waits for its weight's all-gather in a hook before that.
+    with overriding(output_layer, "forward", forward):
+        return output_layer(hidden_states, weight=output_weight).t().contiguous()
+
+
+def check_layer(layer: Any, config: Any) -> None:
+    """Refuse an output layer that its weight and bias cannot stand for."""
     if config.defer_embedding_wgrad_compute:
         raise ValueError("this output_processor makes the head's gradient at once: unset defer_embedding_wgrad_compute")
-    weight, group = output_layer.weight if output_weight is None else output_weight, output_layer.tp_group
-    if output_layer.sequence_parallel:  # whose backward is a reduce-scatter, and so the one sum over the ranks
-        hidden_states = gather_from_sequence_parallel_region(hidden_states, group=group)
-    main_grad = main_grad_of(output_layer, weight)
+    problem = why_output_is_needed(layer)
+    if type(layer).forward is not ColumnParallelLinear.forward:
+        problem = f"is a {type(layer).__name__}, not a ColumnParallelLinear"
+    elif layer.gtp_remat_size > 1:
+        problem = "gathers its weight itself, since gtp_remat_size is over 1"
+    if problem:
+        raise TypeError(f"this output_processor cannot stand for the model's output layer, which {problem}")
+
+
+def losses_of(layer: Any, hidden: Tensor, weight: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    group, main_grad = layer.tp_group, main_grad_of(layer, weight)
+    if layer.sequence_parallel:  # whose backward is a reduce-scatter, and so the one sum over the ranks
+        hidden = gather_from_sequence_parallel_region(hidden, group=group)
     if main_grad is not None:
-        hidden_states = WithPlaceholder.apply(hidden_states, weight)
-    target = labels if loss_mask is None else labels.masked_fill(loss_mask == 0, -100)
-    losses = linear_cross_entropy(
-        hidden_states,
+        hidden = WithPlaceholder.apply(hidden, weight)
+    return linear_cross_entropy(
+        hidden,
         weight,
-        target.t(),
-        linear_bias=output_layer.bias,
+        target,
+        linear_bias=layer.bias,
         reduction="none",
-        logit_scale=config.mup_output_mult if config.use_mup else 1.0,
         process_group=group if group.size() > 1 else None,
-        sum_input_grad=not output_layer.sequence_parallel,
+        sum_input_grad=not layer.sequence_parallel,
         weight_grad=main_grad,
-        **(context or {}),
+        **options,
     )
-    return losses.t().contiguous()  # type: ignore[union-attr]

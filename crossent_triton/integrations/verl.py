@@ -29,9 +29,10 @@ def linear_cross_entropy(
     *,
     impl_backend: str = "triton",
 ) -> tuple[Tensor, Tensor]:
-    """The labels' log-probabilities, and each token's entropy. `impl_backend` chooses among verl's own, and is unused.
+    """The labels' log-probabilities, and each token's entropy.
 
-    With a process group, the gradient of `hidden` is this rank's share: verl sums those itself.
+    With a process group, verl sums the ranks' gradients of `hidden` itself, unless it thinks that it has called Liger.
+    That is all that `impl_backend` decides here.
     """
     reduction = (reduction or "none").lower()
     check_options(reduction=reduction)
@@ -43,7 +44,7 @@ def linear_cross_entropy(
         temperature=1.0 if temperature is None else float(temperature),
         entropy=True,
         process_group=dist_process_group,
-        sum_input_grad=False,
+        sum_input_grad=impl_backend.lower() == "liger",
     )
     log_probs = stats.log_probs.reshape(labels.shape) if reduction == "none" else getattr(stats.log_probs, reduction)()
     return log_probs, required(stats.entropy)

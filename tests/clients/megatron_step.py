@@ -6,6 +6,7 @@ current GPU, it is told the CPU, and its streams are stand-ins.
 
 import contextlib
 import itertools
+import unittest
 from unittest import mock
 
 import torch
@@ -61,6 +62,18 @@ def step(ranks, tied, sequence_parallel, processor, into_main_grad):
     return losses, [each.main_grad.clone() for each in model.parameters() if each.requires_grad]
 
 
+def check_hooks():
+    """DDP's `overlap_param_gather` relies on a hook before the layer. One after it would change the logits."""
+    model, calls, labels = new_model(1, False, False), [], torch.randint(CLASSES, (BATCH, POSITIONS))
+    arguments = torch.randn(POSITIONS, BATCH, 16), labels, None, labels, None, None, None
+    model.output_layer.register_forward_pre_hook(lambda *unused: calls.append("before"))
+    model._postprocess(*arguments, output_processor=output_processor)
+    assert calls == ["before"]
+    model.output_layer.register_forward_hook(lambda layer, input, output: (output[0] * 2, None))
+    with unittest.TestCase().assertRaisesRegex(TypeError, "has a hook on its output"):
+        model._postprocess(*arguments, output_processor=output_processor)
+
+
 def main():
     for ranks in (2, 1):  # tensor parallelism, and then data parallelism
         parallel_state.initialize_model_parallel(tensor_model_parallel_size=ranks)
@@ -72,6 +85,8 @@ def main():
                     found = step(ranks, tied, sequence_parallel, output_processor, into_main_grad)
                 torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
                 assert seen.fused == 2
+        if ranks == 1:
+            check_hooks()
         parallel_state.destroy_model_parallel()
 
 

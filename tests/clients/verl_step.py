@@ -31,6 +31,10 @@ def main():
         dist.all_reduce(share)
     torch.testing.assert_close(found, expected)
 
+    # With `use_liger`, it expects them to have been summed.
+    found = linear_cross_entropy(hidden, shard, labels, 0.7, "none", dist.group.WORLD, impl_backend="liger")
+    torch.testing.assert_close(with_gradients(found)[2], expected[2])
+
     several = torch.stack([labels, labels.roll(1)], -1)
     log_probs, _ = linear_cross_entropy(hidden, head.weight, several)
     torch.testing.assert_close(log_probs, head(hidden).log_softmax(-1).gather(-1, several))
