@@ -257,8 +257,7 @@ def shaped(scores: Scores, token_shape: torch.Size, selected: Tensor | None, giv
     if scores.top_classes is not None:
         shape = *token_shape, scores.top_classes.shape[1]
         top_log_probs = required(scores.selected_centred) - required(scores.centred_lse)[:, None]
-        lse, classes = required(scores.logsumexp).view(token_shape), scores.top_classes.view(shape)
-        return Scores(log_probs=top_log_probs.view(shape), logsumexp=lse, top_classes=classes)
+        return Scores(log_probs=top_log_probs.view(shape), top_classes=scores.top_classes.view(shape))
     log_probs = None if selected is None else selected_log_probs(scores, token_shape, selected, given)
     scores = scores._replace(selected_centred=None, centred_lse=None)
     scores = Scores(*[each if each is None or each.dim() == 0 else each.view(token_shape) for each in scores])

@@ -45,8 +45,8 @@ def lazy_logits(
 ) -> Tensor:
     """`F.linear(input, linear_weight, linear_bias)`, as a tensor that is computed only if its values are needed.
 
-    `F.cross_entropy`, `log_softmax` and `gather`, `logsumexp`, `argmax`, `topk` and `mean` of it run on the linear
-    functions, with these options. Any other operation builds it, and gives a `NotFusedWarning`.
+    `F.cross_entropy`, `log_softmax` and `gather`, `logsumexp`, `argmax` and `mean` of it run on the linear functions,
+    with these options. Any other operation builds it, and gives a `NotFusedWarning`.
     """
     keywords: HeadKeywords = {"gradient_tolerance": gradient_tolerance, "max_workspace_bytes": max_workspace_bytes}
     cached_options(dict(keywords))

@@ -28,6 +28,7 @@ from ..core.tree import map_leaves
 from ..linear.functional import Head
 from .following import followed
 from .graph import WAITING_PACKAGES, HeadOutput, anchored, only_signals_between, owner_of, saving_as_usual
+from .pending import pending
 from .recipe import Findings, Recipe, head_after
 from .shell import CALLER, QUESTIONS, Args, Kwargs, Shell, layout_of, on_values
 from .source import Source, Step
@@ -88,7 +89,19 @@ class LazyLogits(Shell):
         if name in RULES:
             return self.derived(name, function, position, others, args, kwargs)
         recipe = self.recipe() if name in USES and position == 0 else None
-        return None if recipe is None else fused_use(name, recipe, others, kwargs)
+        result = None if recipe is None else fused_use(name, recipe, others, kwargs)
+        return self.with_top_values(result) if name == "topk" and result is not None else result
+
+    def with_top_values(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Reading the values builds the logits. Samplers compare the two, so they must have the same bits."""
+        as_now = self.derived("clone", Tensor.clone, 0, [], (self,), {})  # these may yet be changed in place
+        assert isinstance(as_now, LazyLogits)
+
+        def values() -> Tensor:
+            return as_now.computed("the values of `topk`").topk(indices.shape[-1]).values
+
+        layout = torch.empty(indices.shape, device="meta")
+        return torch.return_types.topk((pending(values, layout, self.dtype, self.device), indices))
 
     def is_lazy(self) -> bool:
         """Whether the head and `transform` still stand for these logits, and for the way that their gradient goes."""

@@ -24,7 +24,6 @@ WAITING_TOKENS, WAITING_SHARE = 4096, 1 / 2
 MOST_GATHERED = 512
 
 Dims = int | Sequence[int] | None
-Result = Tensor | tuple[Tensor, Tensor]
 
 
 def should_wait(recipe: Recipe) -> bool:
@@ -153,20 +152,15 @@ def argmax(recipe: Recipe, dim: int | None = None, keepdim: bool = False) -> Ten
     return recipe.for_own_tokens(statistics(recipe)[1]).reshape(reduced_shape(transform, keepdim)).clone()
 
 
-def topk(
-    recipe: Recipe, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> tuple[Tensor, Tensor] | None:
+def topk(recipe: Recipe, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Tensor | None:
+    """Only the indices, as a metric wants. `LazyLogits.with_top_values` adds the values."""
     transform = recipe.transform
     is_served = type(k) is int and 0 < k <= min(MOST_TOP_CLASSES, transform.shape[-1]) and largest is True
-    if not (is_served and is_over_classes(transform, dim) and recipe.allows_another_call()):
+    if not (is_served and is_over_classes(transform, dim)) or recipe.needs_gradient or recipe.findings is None:
         return None
     mask = recipe.for_head_tokens(torch.ones(transform.shape[:-1], dtype=torch.bool), fill=False)
     scores = recipe.score(None, reduction=None, top_k=k, mask=mask, ignore_index=-1)
-    values = required(scores.log_probs)
-    if not transform.is_normalised:
-        values = values + required(scores.logsumexp)[..., None]
-    found = recipe.for_own_tokens(values), recipe.for_own_tokens(required(scores.top_classes))
-    return torch.return_types.topk(found)
+    return recipe.for_own_tokens(required(scores.top_classes))
 
 
 def mean_logits(head: Head, classes: int) -> Tensor:
@@ -198,16 +192,16 @@ def mean(recipe: Recipe, dim: Dims = None, keepdim: bool = False) -> Tensor | No
     return means.mean() if is_of_all else means.reshape(reduced_shape(transform, keepdim))
 
 
-USES: dict[str, Callable[..., Result | None]] = {
+USES: dict[str, Callable[..., Tensor | None]] = {
     use.__name__: use for use in (cross_entropy, nll_loss, gather, take_along_dim, logsumexp, argmax, topk, mean)
 }
 PARAMETERS = {name: use.__code__.co_varnames[1 : use.__code__.co_argcount] for name, use in USES.items()}
 
 
-def fused_use(name: str, recipe: Recipe, args: Sequence[object], kwargs: dict[str, object]) -> Result | None:
+def fused_use(name: str, recipe: Recipe, args: Sequence[object], kwargs: dict[str, object]) -> Tensor | None:
     """The result of the operation `name`, which is in `USES`, or None if it has to be run on real logits."""
     fits = len(args) <= len(PARAMETERS[name]) and all(key in PARAMETERS[name][len(args) :] for key in kwargs)
     result = USES[name](recipe, *args, **kwargs) if fits and 0 not in recipe.transform.shape else None
     if result is not None:
-        recipe.source.note_use((result if isinstance(result, Tensor) else result[0]).requires_grad)
+        recipe.source.note_use(result.requires_grad)
     return result

@@ -84,8 +84,8 @@ IN_ONE_CALL = {
     "take_along_dim": lambda z: z.log_softmax(2).take_along_dim(INDEX, dim=2),
     "a logit": lambda z: z.narrow(1, 2, 9).unsqueeze(0).squeeze(0).gather(-1, INDEX[:, :9]),
     "logsumexp": lambda z: (z / 0.7).logsumexp((2,), keepdim=True),
-    "topk": lambda z: tuple((z[:, 1:] / 2).topk(5)),
-    "topk of log_softmax": lambda z: torch.topk(z[Y > 0].log_softmax(-1), k=3, dim=1).values,
+    "topk": lambda z: (z.detach()[:, 1:] / 2).topk(5).indices,
+    "topk of log_softmax": lambda z: torch.topk(z[Y > 0].log_softmax(-1).detach(), k=3, dim=1)[1],
     "argmax": lambda z: z.select(0, 1).argmax(dim=-1),
     **{each.__name__: each for each in (in_chunks, *LOG_PROBS)},
 }
@@ -245,3 +245,14 @@ def test_a_second_derivative_raises(program):
 def test_our_own_loss_builds_them_for_an_option_that_they_lack():
     check_built(lambda z: flat(z, loss=ct.cross_entropy, softcap=3.0), "`cross_entropy`")
     check_built(lambda z: flat(z.log_softmax(-1), loss=ct.cross_entropy, z_loss=0.1), "`cross_entropy`")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_values_of_topk_are_those_of_the_built_logits(dtype):
+    """As a sampler uses them."""
+    logits, real = ct.lazy_logits(*operands(dtype)), F.linear(*operands(dtype))
+    values, _ = logits.topk(3)
+    logits /= 2
+    with pytest.warns(ct.NotFusedWarning, match="the values of `topk`"):
+        assert torch.equal(values * 1, real.topk(3).values)
+    check_built(lambda z: z.topk(3).values, "`topk`")
