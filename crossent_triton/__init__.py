@@ -2,6 +2,8 @@
 
 import sys
 
+import torch
+
 from .core import call
 from .core.call import TokenStats, TopK
 from .core.watch import NotFusedWarning, watch
@@ -35,5 +37,6 @@ __all__ = [
 
 # A pickle names a class by its module. Naming the public one lets the class move without breaking stored results.
 TokenStats.__module__ = TopK.__module__ = __name__
+torch.serialization.add_safe_globals([TokenStats, TopK])  # so that `torch.load` opens them by default
 # Pickles of 0.1.0 look for it in `crossent_triton.request`.
 sys.modules[f"{__name__}.request"] = call

@@ -114,6 +114,7 @@ def check_teacher(teacher: Head | Tensor, head: Head, request: Request) -> None:
     if request.vocab_size is None or request.process_group is not None:
         if classes != head.weight.shape[0]:
             remedy = "pass vocab_size if the rest is padding" if request.process_group is None else "split both alike"
+            remedy += "" if isinstance(teacher, Head) else ", or pass teacher_weight if these are hidden states"
             raise ValueError(f"{name} has {classes} {unit} and linear_weight {head.weight.shape[0]} rows: {remedy}")
     elif classes < request.vocab_size:
         raise ValueError(f"vocab_size is {request.vocab_size}, but {name} has only {classes} {unit}")

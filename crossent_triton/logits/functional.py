@@ -96,7 +96,7 @@ def cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords t
         defaults = required(cross_entropy.__kwdefaults__)
         given = {name: each for name, each in ours.items() if isinstance(each, Tensor) or each != defaults[name]}
         pytorchs = input, target, weight, None, ignore_index, None, reduction, label_smoothing
-        return handle_torch_function(cross_entropy, (input,), *pytorchs, **given)
+        return handle_torch_function(cross_entropy, (input,), *pytorchs, **given)  # type: ignore[arg-type]
     options: dict[str, object] = {
         "reduction": reduction, "ignore_index": ignore_index, "label_smoothing": label_smoothing,
         "logit_scale": logit_scale, "softcap": softcap, "z_loss": z_loss, "normalizer": normalizer, "inplace": inplace,

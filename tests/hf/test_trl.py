@@ -263,7 +263,9 @@ def test_orpo_computes_its_own_loss_from_lazy_logits(tmp_path, monkeypatch):
     monkeypatch.setattr(trl.trainer.utils, "_supports_trl_loss_kernel", lambda *unused: False)
     hf.patch_trl()
     with pytest.warns(hf.NotFusedWarning, match="a step of ORPOTrainer did not use the model's own loss"):
-        orpo(hf.patch(model())).train()
+        orpo(warned := hf.patch(model())).train()
+    with ct.watch(strict=True), pytest.raises(RuntimeError, match="did not use the model's own loss"):
+        orpo(warned).train()
 
 
 def test_a_cap_that_trl_does_not_know_of_is_the_models_own(heads):
