@@ -13,7 +13,7 @@ from .logits.binary import binary_cross_entropy_with_logits
 from .logits.functional import cross_entropy, divergence, token_stats
 from .modules import CrossEntropyLoss, LinearCrossEntropyLoss
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CrossEntropyLoss",

@@ -44,6 +44,8 @@ LOSSES = {
     ).log_probs.sum(),
     "divergence": lambda h, w, t: ct.divergence(h @ w.t(), h.flip(0) @ w.t(), beta=0.5, target=t, target_weight=0.5),
     "linear_divergence": lambda h, w, t: ct.linear_divergence(h, w, h.flip(0), w, mask=t >= 0, temperature=2.0),
+    "linear_stored": lambda h, w, t: ct.linear_divergence(h, w, h.flip(0) @ w.t(), mask=t >= 0, beta=1.0),
+    "linear_topk": lambda h, w, t: ct.linear_topk(h, w, 3, mask=t >= 0).log_probs.exp().sum(),
     "linear_budget": lambda h, w, t: ct.linear_cross_entropy(h, w, t, max_workspace_bytes=150_000),
 }
 each_loss = pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES)

@@ -34,6 +34,15 @@ def modules():
     return saved
 
 
+def fused():
+    """A fused layer, a model that is patched for lazy logits, and some top classes."""
+    from tests.data.stored_llama import StoredLlama
+
+    layer, hidden = ct.fuse(torch.nn.Linear(16, 9), max_workspace_bytes=2**20), torch.randn(4, 16)
+    model = hf.patch(StoredLlama(), lazy=True, gradient_tolerance=0.02)
+    return {"layer": layer, "model": model, "hidden": hidden, "top": ct.linear_topk(hidden, layer.weight.detach(), 3)}
+
+
 def patched():
     """A patched model, and the outputs of one fused call."""
     from tests.data.stored_llama import StoredLlama
@@ -50,6 +59,6 @@ def patched():
 if __name__ == "__main__":
     sys.path.insert(0, str(FOLDER.parents[1]))  # for this tree's `tests`, now that the release has been imported
     torch.manual_seed(0)
-    for make in (modules, patched):
+    for make in (modules, patched, fused):
         torch.save(make(), FOLDER / f"{make.__name__}-{ct.__version__}.pt")
     print(f"written by {ct.__file__}")

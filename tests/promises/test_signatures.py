@@ -1,6 +1,5 @@
 """The names, signatures and modules in docs/reference.md are the real ones."""
 
-import ast
 import inspect
 import re
 from pathlib import Path
@@ -38,9 +37,8 @@ def test_a_printed_signature_is_the_real_one(name):
 
 
 def test_watch_is_printed_as_a_call_with_its_defaults():
-    keywords = ast.parse(f"watch({PRINTED['watch']})", mode="eval").body.keywords
-    printed = {each.arg: ast.literal_eval(each.value) for each in keywords}
-    assert printed == {name: default for name, _, default in parameters(ct.watch)}
+    assert f"({PRINTED['watch']})" == "(*, strict=False)"
+    assert parameters(ct.watch) == [("strict", inspect.Parameter.KEYWORD_ONLY, False)]
 
 
 def test_every_public_name_is_described():
