@@ -31,14 +31,9 @@ def printed_parameters(text):
     return parameters(eval(f"lambda {' '.join(text.replace('<the keywords of divergence>', keywords).split())}: 0"))
 
 
-@pytest.mark.parametrize("name", [name for name in PRINTED if name != "watch"])
+@pytest.mark.parametrize("name", PRINTED)
 def test_a_printed_signature_is_the_real_one(name):
     assert printed_parameters(PRINTED[name]) == parameters(getattr(ct, name))
-
-
-def test_watch_is_printed_as_a_call_with_its_defaults():
-    assert f"({PRINTED['watch']})" == "(*, strict=False)"
-    assert parameters(ct.watch) == [("strict", inspect.Parameter.KEYWORD_ONLY, False)]
 
 
 def test_every_public_name_is_described():
