@@ -256,3 +256,23 @@ def test_the_values_of_topk_are_those_of_the_built_logits(dtype):
     with pytest.warns(ct.NotFusedWarning, match="the values of `topk`"):
         assert torch.equal(values * 1, real.topk(3).values)
     check_built(lambda z: z.topk(3).values, "`topk`")
+
+
+def test_a_result_that_waits_is_computed_before_an_optimiser_steps():
+    hidden, weight, _ = map(leaf, operands())
+    expected, waiting = F.linear(hidden, weight)[0].logsumexp(-1), ct.lazy_logits(hidden, weight)[0].logsumexp(-1)
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=1, weight_decay=0.5).step()
+    torch.testing.assert_close(waiting * 1, expected)
+
+
+def test_slices_at_different_temperatures_do_not_share_a_call():
+    seen, _ = check(lambda z: torch.stack([z[0].logsumexp(-1), (z[1] / 2).logsumexp(-1)]))
+    assert seen.fused == 2 and not seen.built
+
+
+def test_a_second_backward_through_results_that_waited_starts_afresh():
+    hidden, weight, _ = map(leaf, operands())
+    loss = row_by_row(ct.lazy_logits(hidden, weight)).sum()
+    first, second = (torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(second, first)

@@ -176,6 +176,10 @@ def test_stored_logits_of_any_dtype_and_strides(dtype, stored_dtype, transposed,
         assert max(stored_errors(student, stored, reduction="none")) < max(torch.finfo(each).eps, 1e-5)
 
 
+def test_stored_logits_follow_their_tokens_past_a_mask():
+    assert max(stored_errors(operands()[:3], randn(N, V), mask=labels(N, 3) > 0)) < 1e-5
+
+
 def test_stored_logits_that_do_not_fit_are_refused():
     hidden, head, bias, _ = operands()
     linear_divergence(hidden, head, randn(N, V))

@@ -412,3 +412,12 @@ def test_a_frozen_head_whose_logits_fit_is_never_sampled_before_its_upstream_is_
             problem(tokens_, (hidden_size, 32000), False, LibraryRoute, backward=SampledBackward, **given), None
         )
         assert schedule.is_exact or schedule.strategy is Keep
+
+
+def test_each_batch_draws_from_another_offset(draws, plain, monkeypatch):
+    """From one fixed offset, the errors of different steps would not average out."""
+    offsets, draw = set(), sampled.draw
+    monkeypatch.setattr(sampled, "draw", lambda chances, at, count: offsets.add(at) or draw(chances, at, count))
+    for _ in range(3):
+        gradients(ct.linear_cross_entropy, *operands(), gradient_tolerance=TOLERANCE)
+    assert len(offsets) == 6

@@ -61,6 +61,7 @@ ROWS = {
     "rising": lambda columns: torch.arange(columns) - columns / 2,
     "falling below zero": lambda columns: -torch.arange(columns) * 1e-42,
     "mostly impossible": lambda columns: torch.randn(columns).where(torch.rand(columns) < 10 / columns, -torch.inf),
+    "one in each group": lambda columns: (torch.arange(columns) % 37 == 0) * torch.arange(columns, 0.0, -1),
     "one bit apart": lambda columns: 1 + torch.randint(3, (columns,)) * 2.0**-23,
 }
 

@@ -190,6 +190,17 @@ def test_the_budget_is_held(case, multiple, backend):
         assert peak_bytes(step) <= budget + step.allowance
 
 
+@pytest.mark.parametrize("case", [{"top": 8}, {"teacher": 1, "stored": True, "ignored": 0.1}], ids=["top", "stored"])
+def test_the_budget_is_held_by_tiles_too_large_for_any_slack_to_cover(case, monkeypatch):
+    """Which are the temporaries of the plain path's selection, and the copy of a teacher's rows."""
+    monkeypatch.setenv("CROSSENT_BACKEND", "torch")
+    for module in ("core.plain", "linear.costs"):
+        monkeypatch.setattr(f"crossent_triton.{module}.SLAB", 2**14)
+    step = torch.no_grad()(linear_step(601, hidden=8, classes=4001, max_workspace_bytes=12_000_000, **case))
+    step()  # cuBLAS takes its own workspace once
+    assert peak_bytes(step) <= 12_000_000 + 601 * 128
+
+
 def sliced_tokens(*shape):
     """Of which no two dimensions of tokens can be flattened without a copy."""
     return randn(*[size + 1 for size in shape[:-1]], shape[-1])[(slice(1, None),) * (len(shape) - 1)]

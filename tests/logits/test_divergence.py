@@ -119,6 +119,15 @@ def test_both_sides_sure_of_one_class(beta, classes):
 
 
 @each_kind
+def test_both_sides_too_sure_for_the_usual_formula_in_float64(beta):
+    logits, teacher = randn(2, 37, scale=1), randn(2, 37, scale=1)
+    logits[:, 5], teacher[:, 5] = 25, 25.5
+    near = divergence(logits, teacher, beta=beta)
+    logits[:, 5], teacher[:, 5] = 45, 45.5  # which makes every other class less likely by the same factor
+    assert (divergence(logits, teacher, beta=beta) / near * math.exp(20) - 1).abs() < 0.01
+
+
+@each_kind
 @both_widths
 def test_one_side_far_surer_than_the_other(beta, classes):
     logits, teacher = randn(4, classes, scale=1), randn(4, classes, scale=1)
