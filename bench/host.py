@@ -64,9 +64,11 @@ class Nothing(torch.autograd.Function):
 class Call(NamedTuple):
     loss_of: Callable[[], Tensor]
     leaves: tuple[Tensor, ...] = ()  # with none, there is only a forward
+    prepare: Callable[[], object] = lambda: None  # before anything is timed
 
 
 def step_of(call: Call, compiles: bool) -> Callable[[], object]:
+    call.prepare()
     loss_of, ones = torch.compile(call.loss_of) if compiles else call.loss_of, functools.cache(torch.ones)
     if not call.leaves:
         return torch.no_grad()(loss_of)
@@ -83,16 +85,17 @@ def shifted_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float()[:, :-1].contiguous().view(-1, CLASSES), labels[1:])
 
 
-def patched_model(hidden: Tensor, labels: Tensor, lazy: bool) -> Callable[[], Tensor]:
+def patched_model(hidden: Tensor, labels: Tensor, lazy: bool) -> Call:
     """A Llama with no layers, under the patch. With `lazy`, it is as the launcher leaves it."""
 
-    @functools.cache
-    def model() -> torch.nn.Module:
+    models = []
+
+    def prepare() -> None:
         transformers, hf = map(importlib.import_module, ("transformers", "crossent_triton.hf"))
         config = transformers.LlamaConfig(vocab_size=CLASSES, hidden_size=WIDTH, num_hidden_layers=0, use_cache=False)
-        return hf.patch(transformers.LlamaForCausalLM(config).bfloat16(), lazy=lazy)
+        models.append(hf.patch(transformers.LlamaForCausalLM(config).bfloat16(), lazy=lazy))
 
-    return lambda: model()(inputs_embeds=hidden[None], labels=labels[None]).loss
+    return Call(lambda: models[0](inputs_embeds=hidden[None], labels=labels[None]).loss, (hidden,), prepare)
 
 
 def every_call() -> dict[str, Call]:
@@ -133,8 +136,8 @@ def every_call() -> dict[str, Call]:
         **{name: Call(each, both) for name, each in of_head.items()},
         **{name: Call(each, (hidden,)) for name, each in of_frozen_head.items()},
         "fuse and F.cross_entropy": Call(lambda: F.cross_entropy(layer(hidden), labels), (hidden, layer.weight)),
-        "hf.patch, with the model's own forward": Call(patched_model(hidden, labels, lazy=False), (hidden,)),
-        "the same under the launcher": Call(patched_model(hidden, labels, lazy=True), (hidden,)),
+        "hf.patch, with the model's own forward": patched_model(hidden, labels, lazy=False),
+        "the same under the launcher": patched_model(hidden, labels, lazy=True),
         "cross_entropy, no gradient": Call(lambda: ct.cross_entropy(logits, labels)),
         "linear_cross_entropy, no gradient": Call(lambda: ct.linear_cross_entropy(hidden, head, labels)),
         "linear_topk, no gradient": Call(lambda: ct.linear_topk(hidden, head, 8).log_probs),
@@ -168,7 +171,6 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     use_idle_driver()
     torch.set_num_threads(1)
-    torch.compiler.config.recompile_limit = 64
     steps = {name: step_of(call, arguments.compiled) for name, call in every_call().items() if arguments.only in name}
     highest = kernels("matrix").highest
     with (
