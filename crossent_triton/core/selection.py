@@ -107,15 +107,20 @@ def gradient_entries(
     return Entries(arriving.classes, torch.where(is_class, values, 0))
 
 
-def label_entries(records: Tensor, upstream: Upstream, batch: Batch, call: Call[Side]) -> tuple[Entries, Number]:
-    """The gradient of the logits at each token's label. Also returns the rows' `steepest_slope`, which is in it."""
+def label_entries(records: Tensor, upstream: Upstream, batch: Batch, call: Call[Side]) -> Entries:
+    """The gradient of the logits at each token's label."""
     objective, features = call.objective, call.features
     s, tokens = load_records(records, features), TokenColumns(batch, objective, EVERY_ROW, classes=0)
     at_label = coefficients(s, upstream, tokens, objective, features).at_label
     values = softcap_backward_(at_label, s.row_max + s.target_sum, objective.tanh_scale)
     classes = where_counted(required(batch.labels)[:, None], tokens.counted, -1)
-    slope = steepest_slope(tokens.softmax_scale, objective.tanh_scale)
-    return Entries(classes, where_counted(values, tokens.counted)), slope
+    return Entries(classes, where_counted(values, tokens.counted))
+
+
+def slopes_of(batch: Batch, call: Call[Side]) -> Number:
+    """The rows' `steepest_slope`, which is in every entry of their gradient: one number, or a column."""
+    tokens = TokenColumns(batch, call.objective, EVERY_ROW, classes=0)
+    return steepest_slope(tokens.softmax_scale, call.objective.tanh_scale)
 
 
 def divided(entries: Entries, factor: Tensor) -> Entries:

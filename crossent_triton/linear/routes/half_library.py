@@ -53,18 +53,23 @@ class HalfLibraryRoute(LibraryRoute):
     def with_new_entries(self, chunk: Chunk, columns: slice, request: GradientRequest) -> TileGradient:
         """For gradients through the log-sum-exp or selected classes. Only single entries do not scale."""
         stored, upstream, batch = required(request.stored), request.upstream, self.tiles.batch(chunk.rows, columns)
-        label, slope = selection.label_entries(request.found.records, upstream, batch, self.call)
-        largest = label.values.abs()
-        if request.largest_entry is not None:
-            largest = torch.maximum(largest, request.largest_entry[:, None])
-        largest = (largest / slope)[:, 0]  # the stored rows have the slope in them already
+        label, largest = (
+            None,
+            request.largest_entry,
+        )  # the label is one of any selected classes, which the caller writes
+        if largest is None:
+            label = selection.label_entries(request.found.records, upstream, batch, self.call)
+            largest = label.values[:, 0].abs()
+        # The stored rows have the slope in them already.
+        largest = (largest[:, None] / selection.slopes_of(batch, self.call))[:, 0]
         least = torch.maximum(largest * SMALLEST_SHARE, (largest * HARMLESS_SHARE).clamp_(max=SMALLEST_FACTOR))
 
         factor = torch.zeros_like(least) if upstream.dlse is None else upstream.dlse
         if upstream.dlog_probs is not None:
             factor = factor - upstream.dlog_probs
         factor = self.tiles.tokens.zero_if_ignored(torch.where(factor.abs() < least, least, factor), chunk.rows)
-
+        if label is None:
+            return TileGradient(stored, factor)
         before = label._replace(values=selection.logits_of(stored, label.classes, batch.first_class))
         selection.overwrite(stored, selection.divided(label, factor), batch.first_class)
         return TileGradient(stored, factor, lambda: selection.overwrite(stored, before, batch.first_class))
