@@ -41,7 +41,8 @@ class Softmax:
     """Of some rows. Its log-probabilities are `centred - log_total`, which a KL can take apart to spare a pass."""
 
     def __init__(self, capped_logits: Tensor, scale: Number) -> None:
-        self.centred = capped_logits - capped_logits.amax(1, keepdim=True)
+        """It overwrites `capped_logits`."""
+        self.centred = capped_logits.sub_(capped_logits.amax(1, keepdim=True))
         exps = self.centred.exp() if is_one(scale) else self.centred.mul_(scale).exp()
         total = exps.sum(1, keepdim=True)
         self.probabilities, self.log_total = exps.mul_(total.reciprocal()), total.log()
@@ -55,9 +56,10 @@ def mean_and_gradient(q: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def divergence_and_gradient(logits: Tensor, teacher_logits: Tensor, call: Call[Logits]) -> tuple[Tensor, Tensor]:
-    """Of some rows in float64, as `docs/maths.md` has them. The gradient lacks its factor of `steepest_slope`."""
+    """Of some rows in float64, which it overwrites. The gradient lacks its factor of `steepest_slope`."""
     objective, capped_logits = call.objective, capped(logits, call.objective.tanh_scale)
-    student = Softmax(capped_logits, required(objective.student_scale))
+    for_student = capped_logits if objective.tanh_scale is None else capped_logits.clone()  # for the cap's slope
+    student = Softmax(for_student, required(objective.student_scale))
     teacher = Softmax(capped(teacher_logits, objective.teacher_tanh_scale), required(objective.teacher_scale))
     q, p = student.probabilities, teacher.probabilities
     # Each `nansum` drops 0 * -inf. A NaN among the logits still reaches the value, through the totals.
@@ -91,7 +93,8 @@ class InFloat64(Step[Logits]):
         losses = logits.new_empty(len(logits), dtype=torch.float32)
         gradient = logits.new_empty(logits.shape, dtype=torch.float32) if call.needs else None
         for rows in spans(len(logits), max(LOGITS_AT_ONCE // logits.shape[1], 1)):
-            losses[rows], of_rows = divergence_and_gradient(logits[rows].double(), teacher_logits[rows].double(), call)
+            widened = [each[rows].to(torch.float64, copy=True) for each in (logits, teacher_logits)]
+            losses[rows], of_rows = divergence_and_gradient(widened[0], widened[1], call)
             if gradient is not None:
                 gradient[rows] = of_rows
         to_check = losses.numpy() if counted is None else losses.numpy()[counted.numpy()]
