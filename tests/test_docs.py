@@ -55,3 +55,13 @@ def test_examples(name, tmp_path):
 def test_links(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_to_headings(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text())
+    assert [(path, name) for path, name in links if name not in anchors(page.parent / path if path else page)] == []
