@@ -20,6 +20,8 @@ from .options import Request, check_has_denominator
 TARGET_DTYPES = LABEL_DTYPES + FLOAT_DTYPES
 NUMERIC_DTYPES = (*TARGET_DTYPES, torch.bool)
 SUPPORT_DTYPES = (torch.int64, torch.int32)  # signed, because its padding is -1
+# Stands for a class that is absent. A log-sum-exp of nothing but -inf would have a NaN gradient.
+NO_LOGIT = -1e38
 
 
 class Given(NamedTuple):
@@ -236,17 +238,22 @@ def selected_log_probs(scores: Scores, token_shape: torch.Size, selected: Tensor
     target, logits, lse = required(given.target), required(scores.selected_centred), required(scores.centred_lse)
     support_size = 0 if given.support is None else given.support.shape[-1]
     target_count = selected.shape[1] - support_size
+    log_probs = logits[:, :target_count] - lse[:, None]
     if support_size > 0:
         support, support_logits = selected[:, target_count:], logits[:, target_count:]
-        is_member = support >= 0
-        has_support = is_member.any(1)
-        if target.dim() == len(token_shape):  # a single target joins its support, so that it has a probability
-            target_is_missing = (support != selected[:, :1]).all(1, keepdim=True)
-            is_member, support_logits = torch.cat([target_is_missing, is_member], 1), logits
-        # A token with an empty support keeps the whole softmax. Zeros stop its unused row from giving a NaN gradient.
-        support_logits = torch.where(has_support[:, None], support_logits.masked_fill(~is_member, -math.inf), 0)
-        lse = torch.where(has_support, support_logits.logsumexp(1), lse)
-    log_probs = torch.where(selected[:, :target_count] >= 0, logits[:, :target_count] - lse[:, None], 0)
+        has_support = (support >= 0).any(1, keepdim=True)  # a token with an empty one keeps the whole softmax
+        if target.dim() == len(token_shape):
+            # A single target joins its support. It stays out of the sum, where a confident loss would be rounded away.
+            is_other = (support >= 0) & (support != selected[:, :1])
+            others = F.pad(support_logits.masked_fill(~is_other, NO_LOGIT), (0, 1), value=NO_LOGIT)
+            within = -F.softplus(others.logsumexp(1, keepdim=True) - logits[:, :1], threshold=40)
+        else:
+            members = torch.where(
+                has_support, support_logits.masked_fill(support < 0, -math.inf), 0
+            )  # or a NaN gradient
+            within = logits[:, :target_count] - members.logsumexp(1, keepdim=True)
+        log_probs = torch.where(has_support, within, log_probs)
+    log_probs = torch.where(selected[:, :target_count] >= 0, log_probs, 0)
     return log_probs.view(target.shape)
 
 

@@ -166,3 +166,13 @@ def test_ignore_index_does_not_wrap_around_in_narrow_labels(dtype, ignore_index)
     if DEVICE == "cpu":
         with pytest.raises(ValueError, match="temperature"):
             token_stats(logits, target, temperature=tensor([0.0, 1, 1]), ignore_index=ignore_index)
+
+
+@pytest.mark.parametrize("support", [[0, 1, 2], [2, 1, -1]])
+def test_a_confident_target_keeps_its_digits_within_a_support(support):
+    logits = leaf(oracle.tensor([[20.0, 0, 0, 5]]))
+    log_prob = token_stats(logits, oracle.tensor([0]), support=oracle.tensor([support])).log_probs
+    log_prob.sum().backward()
+    small = math.exp(-20)
+    torch.testing.assert_close(log_prob / small, oracle.tensor([-2.0]))
+    torch.testing.assert_close(logits.grad / small, oracle.tensor([[2.0, -1, -1, 0]]))
