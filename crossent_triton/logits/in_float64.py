@@ -78,54 +78,60 @@ def divergence_and_gradient(logits: Tensor, teacher_logits: Tensor, call: Call[L
     return value[:, 0], softcap_backward_(gradient, capped_logits, objective.tanh_scale)
 
 
+def counted_tokens(call: Call[Logits]) -> Tensor | None:
+    labels = call.targets.labels
+    return None if labels is None else labels.long() != call.objective.ignore_index
+
+
+def losses_and_gradient(call: Call[Logits]) -> tuple[Tensor, Tensor | None]:
+    """In fp32: each token's divergence and, if it is needed, their gradient. Tokens that do not count get zeros."""
+    logits, teacher_logits = (side.logits.flatten(0, -2) for side in (call.student, required(call.teacher)))
+    losses, counted = logits.new_empty(len(logits), dtype=torch.float32), counted_tokens(call)
+    gradient = logits.new_empty(logits.shape, dtype=torch.float32) if call.needs else None
+    for rows in spans(len(logits), max(LOGITS_AT_ONCE // logits.shape[1], 1)):
+        widened = [each[rows].to(torch.float64, copy=True) for each in (logits, teacher_logits)]
+        losses[rows], of_rows = divergence_and_gradient(widened[0], widened[1], call)
+        if gradient is not None:
+            gradient[rows] = of_rows
+    if gradient is not None and counted is not None:
+        gradient.index_fill_(0, (~counted).nonzero()[:, 0], 0)  # such a row may hold NaN
+    return where_counted(losses, counted), gradient
+
+
 class InFloat64(Step[Logits]):
     """Where a row's divergence is not finite, or is too small even for float64, the call goes to `TwoStep` instead."""
 
     def __init__(self) -> None:
         self.instead: TwoStep | None = None
-        self.gradient: Tensor | None = None  # in fp32, for an upstream gradient of 1 at each token
+        # Until the first backward takes it. Threads may share a graph, and only one can pop it.
+        self.held: dict[str, Tensor | None] = {}
 
     def forward(self, call: Call[Logits]) -> tuple[Scores, Tensors]:
-        logits, teacher_logits = (side.logits.flatten(0, -2) for side in (call.student, required(call.teacher)))
-        labels, ignore_index = call.targets.labels, call.objective.ignore_index
-        check_values(call.targets, logits.shape[1], ignore_index)
-        counted = None if labels is None else labels.long() != ignore_index
-        losses = logits.new_empty(len(logits), dtype=torch.float32)
-        gradient = logits.new_empty(logits.shape, dtype=torch.float32) if call.needs else None
-        for rows in spans(len(logits), max(LOGITS_AT_ONCE // logits.shape[1], 1)):
-            widened = [each[rows].to(torch.float64, copy=True) for each in (logits, teacher_logits)]
-            losses[rows], of_rows = divergence_and_gradient(widened[0], widened[1], call)
-            if gradient is not None:
-                gradient[rows] = of_rows
+        check_values(call.targets, call.student.logits.shape[-1], call.objective.ignore_index)
+        (losses, gradient), counted = losses_and_gradient(call), counted_tokens(call)
         to_check = losses.numpy() if counted is None else losses.numpy()[counted.numpy()]
         if not ((to_check > SMALLEST_DIVERGENCE) & (to_check < math.inf)).all():
             self.instead = TwoStep()
             return self.instead.forward(call)
-        if gradient is not None and counted is not None:
-            gradient.index_fill_(0, (~counted).nonzero()[:, 0], 0)  # such a row may hold NaN
-        self.gradient, shares = gradient, torch.ones_like(losses) if counted is None else counted.float()
-        results = PerToken(loss=where_counted(losses, counted), share=shares)
+        self.held["gradient"] = gradient
+        results = PerToken(loss=losses, share=torch.ones_like(losses) if counted is None else counted.float())
         total = new_total(results, call, for_backward=True)
         if total.loss is not None:
             reduce(total, results)
         return scores_of(results, total.loss), (total.denominator,)
 
     def backward(self, call: Call[Logits], saved: Tensors, dscores: Scores) -> Gradients:
-        if self.gradient is None and self.instead is None:  # a second backward: the first has given the gradient away
-            self.forward(call)
         if self.instead is not None:
             return self.instead.backward(call, saved, dscores)
+        gradient = self.held.pop("gradient", None)
+        if gradient is None:
+            gradient = required(losses_and_gradient(call)[1])
         (denominator,), logits, objective = saved, call.student.logits, call.objective
-        upstream, gradient = upstream_of(dscores, denominator, call.request), required(self.gradient)
-        self.release()
-        if upstream.dloss is not None:
-            scale = upstream.dloss[:, None]
-        else:
-            scale = required(upstream.dreduced) / required(denominator)
-        if call.targets.labels is not None:  # with no token counted, the scale is infinite
-            scale = where_counted(scale, call.targets.labels.long()[:, None] != objective.ignore_index)
-        gradient.mul_(scale * steepest_slope(required(objective.student_scale), objective.tanh_scale))
+        upstream = upstream_of(dscores, denominator, call.request)
+        scale = required(upstream.dreduced) / required(denominator) if upstream.dloss is None else upstream.dloss
+        scale = where_counted(scale, counted_tokens(call))  # with no token counted, it is infinite
+        gradient.mul_(scale[..., None] * steepest_slope(required(objective.student_scale), objective.tanh_scale))
         return Gradients(logits=gradient.to(logits.dtype).view(logits.shape))
 
     def release(self) -> None:
-        self.gradient = None
+        self.held.clear()

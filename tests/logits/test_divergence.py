@@ -1,6 +1,7 @@
 """Divergences between two sets of logits."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,6 +56,15 @@ def check(logits, teacher, **options):
 )
 def test_sizes(beta, shape, dtype):
     check(randn(*shape, dtype=dtype), randn(*shape, dtype=dtype), beta=beta)
+
+
+def test_threads_may_share_a_graph(backend):
+    logits = leaf(randn(16, 2000))
+    loss = divergence(logits, randn(16, 2000))
+    expected, threads = torch.autograd.grad(loss, logits, retain_graph=True)[0], 4 if backend == "plain" else 1
+    with ThreadPoolExecutor(threads) as pool:
+        found = pool.map(lambda _: torch.autograd.grad(loss * 2, logits, retain_graph=True)[0], range(threads**3))
+        assert all(torch.equal(each, 2 * expected) for each in found)
 
 
 def test_the_oracle_is_pytorchs_kl():
