@@ -26,6 +26,7 @@ from ..core.torch_internals import (
 )
 from ..core.tree import map_leaves
 from ..linear.functional import Head
+from ..logits.of_lazy import Lazy
 from .following import followed
 from .graph import WAITING_PACKAGES, HeadOutput, anchored, only_signals_between, owner_of, saving_as_usual
 from .pending import pending
@@ -45,7 +46,7 @@ FACTORIES = {
 GONE_AROUND = "a fused loss has already gone around the gradient of these lazy logits, so {} could not see all of it"
 
 
-class LazyLogits(Shell):
+class LazyLogits(Shell, Lazy):
     source: Source
     step: Step  # which has the values, once the source is built
     # These are None on a tensor that only autograd holds:

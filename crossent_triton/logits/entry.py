@@ -11,6 +11,7 @@ from ..core.options import Request, cached_options
 from ..core.targets import Given, check_given_tensors, shaped, targets_of, with_tensor_options
 from ..parallel import dtensor, shards
 from . import composite
+from .of_lazy import is_lazy
 from .operator import OPERATOR
 
 
@@ -51,6 +52,9 @@ def score(
     name: str, logits: Tensor, teacher: Tensor | None, class_dim: int, given: Given, options: dict[str, object]
 ) -> Scores:
     """`name` is what errors call the logits, `class_dim` is 1 or -1, and `options` are the public keywords."""
+    for side in (logits, teacher):
+        if is_lazy(side):  # so that the warning names the call, and not an operator inside it
+            side.materialise("a loss of logits, where one of the linear functions would do")  # type: ignore[union-attr]
     try:
         given = with_tensor_options(given, options)
         objective, request = cached_options(options)

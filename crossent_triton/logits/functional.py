@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, overload
 
-import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..core.call import TokenStats, required
 from ..core.targets import Given
 from ..core.torch_internals import legacy_reduction
 from .entry import score
+from .of_lazy import call_on_lazy, is_lazy
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -86,7 +85,7 @@ def cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords t
     """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
-    if type(input) is not Tensor and not torch.compiler.is_compiling() and has_torch_function_unary(input):
+    if is_lazy(input):
         # Lazy logits can fuse it, if they know every option that is not at its default.
         ours = {
             "logit_scale": logit_scale, "softcap": softcap, "z_loss": z_loss, "normalizer": normalizer,
@@ -96,7 +95,7 @@ def cross_entropy(  # type: ignore[misc]  # mypy takes the overloads' keywords t
         defaults = required(cross_entropy.__kwdefaults__)
         given = {name: each for name, each in ours.items() if isinstance(each, Tensor) or each != defaults[name]}
         pytorchs = input, target, weight, None, ignore_index, None, reduction, label_smoothing
-        return handle_torch_function(cross_entropy, (input,), *pytorchs, **given)  # type: ignore[arg-type]
+        return call_on_lazy(cross_entropy, *pytorchs, **given)
     options: dict[str, object] = {
         "reduction": reduction, "ignore_index": ignore_index, "label_smoothing": label_smoothing,
         "logit_scale": logit_scale, "softcap": softcap, "z_loss": z_loss, "normalizer": normalizer, "inplace": inplace,

@@ -276,3 +276,18 @@ def test_a_second_backward_through_results_that_waited_starts_afresh():
     loss = row_by_row(ct.lazy_logits(hidden, weight)).sum()
     first, second = (torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for _ in range(2))
     torch.testing.assert_close(second, first)
+
+
+def test_our_own_loss_is_fused_under_the_compiler_too():
+    torch.compiler.reset()
+    assert check(torch.compile(lambda z: flat(z, loss=ct.cross_entropy), backend="eager"))[0].built == []
+
+
+def test_our_other_losses_of_logits_say_why_they_build_them():
+    check_built(lambda z: ct.token_stats(z, Y).log_probs, "one of the linear functions")
+
+
+def test_other_tensor_subclasses_are_not_handed_our_loss():
+    subclass = type("Subclass", (torch.Tensor,), {})
+    loss, stats = flat(F.linear(*operands()).as_subclass(subclass), loss=ct.cross_entropy, return_stats=True)
+    assert isinstance(stats, ct.TokenStats) and loss.item() == pytest.approx(flat(F.linear(*operands())).item())
