@@ -64,7 +64,7 @@ def problem_of(call: Call[Head]) -> Problem:
         itemsize=dtype.itemsize,
         is_fp16=dtype == torch.float16,
         logits_itemsize=required(request.logits_dtype).itemsize,
-        has_teacher=request.divergence is not None,
+        has_stored_teacher=call.targets.stored_logits is not None,
         teacher_hidden_size=sum([weight.hidden_size for weight in teacher_weights]),
         arriving=arriving_in(call),
         needs_hidden="hidden" in needs or "adapter_hidden" in needs,

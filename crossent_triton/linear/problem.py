@@ -45,8 +45,8 @@ class Problem(NamedTuple):
     itemsize: int = 2  # of the matmuls' operands
     is_fp16: bool = False  # whether the operands are fp16, which has the size of bf16 and less range
     logits_itemsize: int = 4
-    has_teacher: bool = False
-    teacher_hidden_size: int = 0  # 0 also if its logits are stored
+    teacher_hidden_size: int = 0
+    has_stored_teacher: bool = False  # whose logits are given, in place of its head
 
     # The gradients:
     arriving: Arriving = "scalar"
@@ -84,6 +84,10 @@ class Problem(NamedTuple):
     @property
     def needs_gradient(self) -> bool:
         return self.needs_hidden or self.trained_hidden_size > 0 or self.needs_bias or self.needs_probabilities
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.teacher_hidden_size > 0 or self.has_stored_teacher
 
     @property
     def needs_whole_rows(self) -> bool:
